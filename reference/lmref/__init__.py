@@ -1,0 +1,67 @@
+"""The mathematics of language models, in NumPy.
+
+A function answers in its input's dtype, long double included, and computes in at least float32.
+`lmref.exact` has the same functions in mpmath numbers and Fractions.
+"""
+
+from lmref import estimation, exact, models, neural, ngram, tightness
+from lmref.decoding import Decoding, sampler, top_k, top_p
+from lmref.information import cross_entropy, entropy, kl_divergence, perplexity
+from lmref.neural.bptt import rnn
+from lmref.normalisation import batch_norm, layer_norm, rms_norm
+from lmref.optimisers import SGD, Adam, adam, adamw, sgd
+from lmref.projections import (
+    log_softmax,
+    log_softmax_jacobian,
+    logsumexp,
+    logsumexp_jacobian,
+    softmax,
+    softmax_jacobian,
+    sparsemax,
+    sparsemax_jacobian,
+)
+from lmref.regularisers import confidence_penalty, dropout, he_init, l2_penalty, xavier_init
+from lmref.vectors import cosine_similarity, inner, norm, one_hot
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "Decoding",
+    "adam",
+    "adamw",
+    "batch_norm",
+    "confidence_penalty",
+    "cosine_similarity",
+    "cross_entropy",
+    "dropout",
+    "entropy",
+    "estimation",
+    "exact",
+    "he_init",
+    "inner",
+    "kl_divergence",
+    "l2_penalty",
+    "layer_norm",
+    "log_softmax",
+    "log_softmax_jacobian",
+    "logsumexp",
+    "logsumexp_jacobian",
+    "models",
+    "neural",
+    "ngram",
+    "norm",
+    "one_hot",
+    "perplexity",
+    "rms_norm",
+    "rnn",
+    "sampler",
+    "sgd",
+    "softmax",
+    "softmax_jacobian",
+    "sparsemax",
+    "sparsemax_jacobian",
+    "tightness",
+    "top_k",
+    "top_p",
+    "xavier_init",
+]
