@@ -1,0 +1,53 @@
+"""Is this language-model code mathematically right?
+
+The names below load on first use, so that importing lmcheck, as pytest does for its plug-in, costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lmcheck.adapters.marks import subject
+    from lmcheck.api import check
+    from lmcheck.core.errors import UsageError
+    from lmcheck.core.results import Report, Result
+    from lmcheck.gradient_check import check_gradient
+    from lmcheck.stopping import tightness
+    from lmcheck.study import explain
+    from lmcheck.testing import parametrize
+
+__all__ = [
+    "Report",
+    "Result",
+    "UsageError",
+    "check",
+    "check_gradient",
+    "explain",
+    "parametrize",
+    "subject",
+    "tightness",
+]
+
+_HOMES = {
+    "Report": "core.results",
+    "Result": "core.results",
+    "UsageError": "core.errors",
+    "check": "api",
+    "check_gradient": "gradient_check",
+    "explain": "study",
+    "parametrize": "testing",
+    "subject": "adapters.marks",
+    "tightness": "stopping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return importlib.import_module("lmcheck.strategies")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lmcheck' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lmcheck.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "strategies"]

@@ -39,7 +39,7 @@ def hidden_states(params: Params, inputs: Array, activation: str) -> Array:
     sigma = activation_named(activation).apply
     driven = params["embedding"][inputs.ravel()] @ params["w_input"].T + params["bias"]
     dtype = np.result_type(*params.values())
-    states = np.empty((len(inputs) + 1, inputs.shape[1], len(params["h0"])), dtype)
+    states = np.empty((len(inputs) + 1, inputs.shape[1], len(params["bias"])), dtype)
     states[0] = params["h0"]
     recurrent = np.ascontiguousarray(params["w_hidden"].T)
     for t, drive in enumerate(driven.reshape(states[1:].shape)):

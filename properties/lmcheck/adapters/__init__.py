@@ -1,0 +1,1 @@
+"""Other libraries, made into subjects. No other package names torch, jax or transformers."""

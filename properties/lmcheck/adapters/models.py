@@ -1,0 +1,68 @@
+"""Targets that name a model: hf:, hf-tiny:, onnx: and arpa:."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from lmcheck.adapters.extras import optional
+from lmcheck.core.errors import UsageError
+from lmcheck.kinds.base import Subject, declare
+from lmcheck.kinds.registry import kind_named
+from lmref.ngram import ArpaError, read_arpa
+from lmref.ngram.printed import ArpaModel
+
+Loaded = tuple[Subject, ModuleType | None, str]
+
+
+def of_live_model(value: Any, kind: str | None, declared: dict[str, Any]) -> Subject | None:
+    """A subject for a transformers model, or for an object with a model's members; otherwise None."""
+    transformers = sys.modules.get("transformers")
+    if transformers is not None and isinstance(value, transformers.PreTrainedModel):
+        model = optional("lmcheck.adapters.hf.members", "hf").wrap(value)
+        return _subject(type(value).__name__, model, declared)
+    if not isinstance(value, type) and hasattr(value, "vocab_size") and kind in (None, "lm", "masked_lm"):
+        return _subject(type(value).__name__, value, declared, kind)
+    return None
+
+
+def arpa_model(path: str) -> ArpaModel:
+    try:
+        return read_arpa(path)
+    except ArpaError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _subject(name: str, model: Any, declared: dict[str, Any], kind: str | None = None) -> Subject:
+    chosen = kind_named(kind or ("masked_lm" if hasattr(model, "mask_id") else "lm"))
+    return declare(lambda: model, chosen, {"name": name} | declared)
+
+
+def _from(
+    scheme: str, module: str, function: str, extra: str
+) -> Callable[[str, str | None, dict[str, Any]], Loaded]:
+    def load(name: str, device: str | None, declared: dict[str, Any]) -> Loaded:
+        adapter = optional(f"lmcheck.adapters.{module}", extra)
+        model = getattr(adapter, function)(name, device or "cpu")
+        return (
+            _subject(f"{scheme}:{name}", model, declared),
+            adapter,
+            f"lambda: {function}({name!r}, {device or 'cpu'!r})",
+        )
+
+    return load
+
+
+def _arpa(path: str, device: str | None, declared: dict[str, Any]) -> Loaded:
+    model = arpa_model(path)
+    return declare(lambda: model, kind_named("arpa"), {"name": f"arpa:{path}"} | declared), None, ""
+
+
+SCHEMES = {
+    "hf": _from("hf", "hf.loading", "pretrained", "hf"),
+    "hf-tiny": _from("hf-tiny", "hf.tiny", "tiny", "hf"),
+    "onnx": _from("onnx", "onnx_model", "OnnxModel", "onnx"),
+    "arpa": _arpa,
+}

@@ -1,0 +1,3 @@
+"""Built-in packs. Each wraps the functions of the library that it is named for, and nothing else."""
+
+EVERY_DTYPE = ("float16", "bfloat16", "float32", "float64")

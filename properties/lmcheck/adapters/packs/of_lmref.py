@@ -1,0 +1,58 @@
+"""The reference itself, as subjects."""
+
+from functools import partial
+from typing import Any
+
+import lmref
+from lmcheck.adapters.marks import subject
+from lmcheck.adapters.packs import EVERY_DTYPE
+from lmcheck.adapters.reference_models import CachedRNN, Masked, Scored
+from lmref.models import Alphabet
+from lmref.neural import ElmanRNN, FixedWindow
+
+
+def _own(kind: str, **declared: Any) -> Any:
+    function = partial(getattr(lmref, kind), **declared)
+    name = "_".join([f"lmref.{kind}", *map(str, declared.values())])
+    return subject(kind, name=name, dtypes=("float64",) if declared else EVERY_DTYPE, **declared)(function)
+
+
+def _ngram(smoothing: str, **declared: Any) -> Any:
+    def fit(corpus: list[list[str]], order: int) -> Any:
+        return lmref.ngram.fit(corpus, order, smoothing, **declared).prob
+
+    return subject("ngram", name=f"lmref.ngram_{smoothing}", smoothing=smoothing, **declared)(fit)
+
+
+softmax, log_softmax, logsumexp, sparsemax = map(_own, ("softmax", "log_softmax", "logsumexp", "sparsemax"))
+cosine_similarity, entropy, kl_divergence = map(_own, ("cosine_similarity", "entropy", "kl_divergence"))
+cross_entropy, perplexity = map(_own, ("cross_entropy", "perplexity"))
+layer_norm, rms_norm, batch_norm = map(_own, ("layer_norm", "rms_norm", "batch_norm"))
+dropout, xavier_init, he_init = map(_own, ("dropout", "xavier_init", "he_init"))
+sgd, adam, adamw = map(_own, ("sgd", "adam", "adamw"))
+top_k, top_p, sampler = map(_own, ("top_k", "top_p", "sampler"))
+rnn = _own("rnn")
+truncated_rnn = _own("rnn", activation="sigmoid", truncate=3)
+detached_rnn = _own("rnn", activation="relu", detach_every=4)
+
+mle, laplace, stupid_backoff = map(_ngram, ("mle", "laplace", "stupid_backoff"))
+witten_bell, kneser_ney = map(_ngram, ("witten_bell", "kneser_ney"))
+lidstone = _ngram("lidstone", alpha=0.1)
+
+
+@subject("lm", name="lmref.elman_lm")
+def elman_lm() -> CachedRNN:
+    return CachedRNN(ElmanRNN.random(Alphabet("abcdefgh"), width=4, hidden=8))
+
+
+@subject("lm", name="lmref.window_lm")
+def window_lm() -> Scored:
+    return Scored(FixedWindow.random(Alphabet("abcde"), window=3, width=4, hidden=8), receptive_field=3)
+
+
+@subject("lm", name="lmref.ngram_lm")
+def ngram_lm() -> Scored:
+    return Scored(lmref.ngram.fit(["abcab", "cab", "", "bbc"], 3, "kneser_ney"), receptive_field=2)
+
+
+masked_lm = subject("masked_lm", name="lmref.masked_lm")(Masked)

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, dtypes, memory layouts, comparisons and results."""

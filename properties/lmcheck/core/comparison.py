@@ -1,0 +1,155 @@
+"""Numbers that carry an error budget, and the comparisons that laws state about them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lmcheck.core.describe import telling_apart
+from lmcheck.core.errors import Fault
+from lmcheck.core.precision import MARGIN, Array
+
+Verdict = Literal["passed", "warned", "inconclusive", "failed"]
+SEVERITY: tuple[Verdict, ...] = ("passed", "warned", "inconclusive", "failed")
+
+
+class Witness(NamedTuple):
+    """Code that sets `got` and `expected` from the subject and `values`, to show a fault without lmcheck."""
+
+    code: str
+    values: Mapping[str, Any]
+    allowed: float = 0.0
+    helpers: tuple[Callable[..., Any], ...] = ()
+
+
+class Findings(NamedTuple):
+    """What further experiments showed about a failure."""
+
+    needs: tuple[str, ...] = ()
+    likely: str | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What a law found on one input. `ratio` is the error over what rounding allows."""
+
+    verdict: Verdict
+    ratio: float = 0.0
+    lines: tuple[tuple[str, str], ...] = ()
+    index: tuple[int, ...] = ()
+    cause: str = ""
+    witness: Witness | None = None
+    investigate: Callable[[], Findings] | None = field(default=None, compare=False)
+
+    @staticmethod
+    def of_fault(fault: Fault) -> "Comparison":
+        witness = fault.shown_by if isinstance(fault.shown_by, Witness) else None
+        return Comparison("failed", np.inf, (("found", str(fault)),), cause=fault.cause, witness=witness)
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "failed"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Values, their budget, and what an error in the inputs' last place would add (the offset tier)."""
+
+    value: Array
+    budget: Array
+    offset: Array
+
+    # Makes NumPy hand `array * measured` to our own operators.
+    __array_ufunc__ = None
+
+    @staticmethod
+    def of(value: Any, budget: ArrayLike = 0.0, offset: ArrayLike = 0.0) -> "Measured":
+        if isinstance(value, Measured):
+            return value
+        values = np.asarray(value)
+        return Measured(values, np.broadcast_to(budget, values.shape), np.broadcast_to(offset, values.shape))
+
+    def map(self, function: Callable[[Array], Any]) -> "Measured":
+        """Apply a rearrangement, or a linear map with no negative coefficient, to values and budgets alike."""
+        return Measured(*(np.asarray(function(part)) for part in (self.value, self.budget, self.offset)))
+
+    def __getitem__(self, index: Any) -> "Measured":
+        return self.map(lambda part: part[index])
+
+    def sum(self, axis: int | None = None) -> "Measured":
+        return self.map(lambda part: part.sum(axis))
+
+    def exp(self) -> "Measured":
+        value, wider = np.exp(self.value), np.exp(self.value + self.budget)
+        return Measured(value, wider - value, np.exp(self.value + self.budget + self.offset) - wider)
+
+    def __add__(self, other: Any) -> "Measured":
+        term = Measured.of(other)
+        return Measured.of(self.value + term.value, self.budget + term.budget, self.offset + term.offset)
+
+    def __mul__(self, factor: Any) -> "Measured":
+        return Measured.of(self.value * factor, self.budget * np.abs(factor), self.offset * np.abs(factor))
+
+    def __sub__(self, other: Any) -> "Measured":
+        return self + Measured.of(other) * -1
+
+
+def agree(got: Any, expected: Any, name: str = "expected") -> Comparison:
+    """Equal within the budgets of both. Infinities must match, and NaN never does."""
+    a, b = Measured.of(got), Measured.of(expected)
+    return _judge(np.where(a.value == b.value, 0, np.abs(a.value - b.value)), a, b, name)
+
+
+def at_most(got: Any, bound: Any) -> Comparison:
+    a, b = Measured.of(got), Measured.of(bound)
+    return _judge(np.where(a.value <= b.value, 0, a.value - b.value), a, b, "at most")
+
+
+def at_least(got: Any, bound: Any) -> Comparison:
+    a, b = Measured.of(got), Measured.of(bound)
+    return _judge(np.where(a.value >= b.value, 0, b.value - a.value), a, b, "at least")
+
+
+def holds(condition: Any, otherwise: str, witness: Witness | None = None) -> Comparison:
+    """An exact statement, in which rounding plays no part."""
+    if np.all(condition):
+        return Comparison("passed")
+    return Comparison("failed", np.inf, (("found", otherwise),), witness=witness)
+
+
+def all_of(*comparisons: Comparison) -> Comparison:
+    """The worst of several."""
+    return max(comparisons, key=lambda c: (SEVERITY.index(c.verdict), c.ratio), default=Comparison("passed"))
+
+
+def about(what: str, comparison: Comparison) -> Comparison:
+    """Name the quantity that was compared."""
+    return replace(comparison, lines=(("in", what), *comparison.lines)) if comparison.lines else comparison
+
+
+def _judge(error: Array, got: Measured, other: Measured, name: str) -> Comparison:
+    if not error.size:
+        return Comparison("passed")
+    allowed = MARGIN * (got.budget + other.budget)
+    ratios = _ratios(error, allowed)
+    if ratios.max() <= 1:
+        return Comparison("passed", float(ratios.max()))
+    lenient = _ratios(error, allowed + MARGIN * (got.offset + other.offset))
+    verdict: Verdict = "failed" if lenient.max() > 1 else "warned"
+    at = np.unravel_index(
+        np.where(lenient > 1 if verdict == "failed" else True, ratios, 0).argmax(), error.shape
+    )
+    index, ratio = tuple(map(int, at)), float(ratios[at])
+    a, b = telling_apart(*(np.broadcast_to(side.value, error.shape)[at] for side in (got, other)))
+    size = f"      error is {ratio:.2g} times what rounding allows" * bool(np.isfinite(ratio))
+    return Comparison(
+        verdict, ratio, ((f"at {list(index)}" if index else "value", f"got {a}, {name} {b}{size}"),), index
+    )
+
+
+def _ratios(error: Array, allowed: Array) -> Array:
+    with np.errstate(all="ignore"):
+        ratios = np.where(error == 0, 0, error / allowed)
+    return np.where(np.isnan(ratios), np.inf, ratios)

@@ -1,0 +1,100 @@
+"""Results and reports: plain data, which every view is made from."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Status = Literal["passed", "warned", "failed", "expected", "skipped", "inconclusive", "error"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one law said of one subject in one dtype.
+
+    `worst_ratio` is the largest error over what rounding allows, so a pass stays at or below 1. `case` is
+    the file of the failing input. `left_out` counts the inputs that `accepts` turned away, and `stale` marks
+    a baseline entry that no longer fails. `measures` holds the figures of a diff, and `details` is
+    `message` as labelled lines.
+    """
+
+    law: str
+    claim: str | None
+    kind: str
+    subject: str | None
+    dtype: str | None
+    device: str | None
+    declared: dict[str, Any]
+    status: Status
+    examples: int = 0
+    worst_ratio: float | None = None
+    message: str | None = None
+    diagnosis: str | None = None
+    case: str | None = None
+    left_out: int = 0
+    stale: bool = False
+    note: str | None = None
+    measures: dict[str, Any] | None = None
+    statement: str = ""
+    details: tuple[tuple[str, str], ...] = ()
+    cause: str = ""
+    evidence: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def title(self) -> str:
+        return " · ".join(part for part in (self.subject, self.dtype, self.law) if part)
+
+    def fails(self, strict: bool) -> bool:
+        return self.status == "failed" or (strict and self.status in ("warned", "inconclusive"))
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The results of one run. `print(report)` shows what the command line would."""
+
+    results: list[Result]
+    seed: int
+    versions: dict[str, str]
+    strict: bool = False
+    interrupted: bool = False
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many results have each status."""
+        seen = Counter(result.status for result in self.results)
+        return {status: seen[status] for status in STATUSES}
+
+    @property
+    def unchecked(self) -> list[str]:
+        """The subjects on which no law reached a verdict."""
+        judged = {
+            r.subject
+            for r in self.results
+            if r.status not in ("skipped", "inconclusive") or r.fails(self.strict)
+        }
+        return list(dict.fromkeys(r.subject or "theory" for r in self.results if r.subject not in judged))
+
+    @property
+    def exit_status(self) -> int:
+        """0 if all is well, 1 if a law failed, 2 if something could not be checked."""
+        if self.counts["error"] or self.interrupted or not self.results:
+            return 2
+        if any(result.fails(self.strict) for result in self.results):
+            return 1
+        return 2 if self.unchecked else 0
+
+    @property
+    def ok(self) -> bool:
+        """Nothing failed or broke, and every subject was checked."""
+        return self.exit_status == 0
+
+    def assert_ok(self) -> None:
+        """Raise an AssertionError that holds the whole report, unless `ok`."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(f"\n{self}")
+
+    def __repr__(self) -> str:
+        from lmcheck.core.wording import report_text
+
+        return report_text(self)

@@ -1,0 +1,89 @@
+"""Results in words. Every view takes its text from here, so a subject's own text is made safe once."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lmcheck.core.results import Report, Result
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name or a message cannot drive a terminal or break XML."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def causes(results: Iterable["Result"]) -> list[list["Result"]]:
+    """The results that need attention, grouped so that one cause is shown once."""
+    groups: dict[tuple[object, ...], list[list[Result]]] = {}
+    for result in results:
+        if result.status in ("failed", "error", "warned", "inconclusive"):
+            family = groups.setdefault((result.subject, result.status, result.cause or result.law), [])
+            same = [g for g in family if g[0].diagnosis == result.diagnosis and g[0].dtype == result.dtype]
+            same += [g for g in family if result.diagnosis is None and result.dtype in {r.dtype for r in g}]
+            same += [g for g in family if g[0].diagnosis == result.diagnosis and g[0].law == result.law]
+            same += [g for g in family if g[0].diagnosis == result.diagnosis and result.diagnosis]
+            if not same:
+                family.append([])
+            (same[0] if same else family[-1]).append(result)
+    return [group for family in groups.values() for group in family]
+
+
+def also(group: list["Result"]) -> str:
+    first = group[0]
+    laws = list(dict.fromkeys(r.law for r in group if r.law != first.law))
+    dtypes = list(dict.fromkeys(r.dtype or "" for r in group if r.dtype != first.dtype))
+    more = f" and {len(laws) - 3} more" * (len(laws) > 3)
+    verb = "breaks" if first.status == "failed" else "in"
+    parts = [f"{verb} {', '.join(laws[:3])}{more}"] * bool(laws) + [f"in {', '.join(dtypes)}"] * bool(dtypes)
+    return f"(also {'; '.join(parts)})" if parts else ""
+
+
+def facts(result: "Result") -> list[tuple[str, str]]:
+    lines = list(result.details or [("message", result.message or "")])
+    lines += [("likely", result.diagnosis)] if result.diagnosis else []
+    return [(printable(label), printable(text)) for label, text in lines]
+
+
+def commands(result: "Result") -> list[tuple[str, str]]:
+    replay = [("replay", printable(f"lmcheck replay {shlex.quote(result.case)}"))] if result.case else []
+    return [*replay, ("why", f"lmcheck explain {result.claim or result.law}")]
+
+
+def block(group: list["Result"]) -> str:
+    """One finding: what broke, on what, by how much, probably why, and how to see it again."""
+    first = group[0]
+    width = max(8, *(len(label) for label, _ in facts(first)))
+    lines = [
+        f"{first.status.upper()}  {printable(first.title)}      {also(group)}".rstrip(),
+        f"  {first.statement}",
+    ]
+    for part in (facts(first), commands(first)):
+        lines += ["", *(f"  {label:<{width}}  {text}" for label, text in part)]
+    return "\n".join(lines)
+
+
+def remarks(report: "Report") -> Iterator[str]:
+    """What a reader should know besides the findings."""
+    results = report.results
+    yield from dict.fromkeys(f"{r.subject}: {r.note}" for r in results if r.note)
+    for subject in dict.fromkeys(r.subject for r in results if r.left_out):
+        count = sum(r.left_out for r in results if r.subject == subject)
+        yield f"{subject}: `accepts` left out {count:,} inputs."
+    yield from (f"{r.title}: the baseline is stale, since its input now passes." for r in results if r.stale)
+    for subject in report.unchecked:
+        reason = next(r.message for r in results if (r.subject or "theory") == subject)
+        yield f"Nothing was checked on {subject}: {reason}"
+    if report.interrupted:
+        yield "Interrupted: these are the results so far."
+
+
+def summary(report: "Report") -> str:
+    return (
+        ", ".join(f"{count} {status}" for status, count in report.counts.items()) + f"  (seed {report.seed})"
+    )
+
+
+def report_text(report: "Report") -> str:
+    notes = "\n".join([*map(printable, remarks(report)), summary(report)])
+    return "\n\n".join([*map(block, causes(report.results)), notes])

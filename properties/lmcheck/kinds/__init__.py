@@ -1,0 +1,1 @@
+"""Calling conventions. Each kind owns its reference, its inputs, its budget and its known mistakes."""

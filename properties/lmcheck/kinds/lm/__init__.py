@@ -1,0 +1,1 @@
+"""Whole models, judged against themselves."""

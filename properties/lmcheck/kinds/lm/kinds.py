@@ -1,0 +1,34 @@
+"""The kinds lm and masked_lm."""
+
+from functools import partial
+
+from lmcheck.kinds.base import Declaration, Kind, between
+from lmcheck.kinds.lm.probe import Model
+from lmcheck.kinds.mistakes import lm as mistakes
+
+_kind = partial(
+    Kind,
+    arguments=(),
+    probe=Model,
+    typed=False,
+    declarations={"length_cap": Declaration(None, "the longest input to try", between(0, 10**6, int))},
+)
+LM = _kind(
+    name="lm",
+    definition=(
+        "Makes a model with vocab_size and logits(ids) or next_logits(ids). Optional: output, extend, batch_logits, "
+        "padding, batch_extend, loss, log_prob with bos and eos, sample, generate_scores, with_dtype, dtype, "
+        "tolerance, max_length, receptive_field, attention_window, decode."
+    ),
+    claim="lm.next_symbol",
+    mistakes=mistakes.LM,
+)
+MASKED_LM = _kind(
+    name="masked_lm",
+    definition=(
+        "Makes a model with vocab_size, mask_id and logits(ids). Optional: batch_logits, padding, "
+        "pseudo_log_likelihood, with_dtype, dtype, tolerance, max_length, decode."
+    ),
+    claim="mlm.objective",
+    mistakes=mistakes.MASKED_LM,
+)

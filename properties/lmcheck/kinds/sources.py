@@ -1,0 +1,40 @@
+"""Where a law's inputs come from."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hypothesis import strategies as st
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Descriptions of inputs: `boundaries` on every run, then draws from `strategy`.
+
+    `build` turns a description into the plain data that the law takes. `simpler` proposes smaller
+    descriptions, each with words for what it removed; without it Hypothesis does the shrinking.
+    `share` scales the number of random examples.
+    """
+
+    strategy: st.SearchStrategy[Any] | None
+    boundaries: Iterable[Any] = ()
+    build: Callable[[Any], Inputs] = dict
+    simpler: Callable[[Any], Iterable[tuple[str, Any]]] | None = None
+    reseeded: Callable[[Any, int], Any] | None = None
+    share: float = 1.0
+
+
+#: Makes a source for a probe, whose precision, options and declarations it may read.
+Given = Callable[[Any], Source]
+
+
+def drawn(share: float = 0.4, /, **strategies: st.SearchStrategy[Any]) -> Given:
+    """Plain keyword arguments, one from each strategy."""
+    return lambda _: Source(st.fixed_dictionaries(strategies), share=share)
+
+
+def listed(*inputs: Mapping[str, Any]) -> Given:
+    """Just these inputs; with none, the law runs once and takes no argument."""
+    return lambda _: Source(None, inputs or [{}])

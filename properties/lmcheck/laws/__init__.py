@@ -1,0 +1,1 @@
+"""The laws. Each is a short function from a subject and plain data to a comparison."""

@@ -1,0 +1,58 @@
+"""Laws of normalisation layers and optimisers."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lmcheck.core.comparison import Comparison, agree
+from lmcheck.core.errors import NotAsked
+from lmcheck.core.precision import Array
+from lmcheck.kinds.function import Function, from_recipes
+from lmcheck.kinds.normalisation import BATCH_NORM, LAYER_NORM, RMS_NORM
+from lmcheck.kinds.optimisers import ADAM, ADAMW, SGD
+from lmcheck.laws.base import law
+
+calls = from_recipes()
+
+
+def _centres(f: Function, x: Array, weight: Array, bias: Array, eps: float) -> Comparison:
+    output = f(x, np.ones_like(weight), np.zeros_like(bias), eps)
+    return agree(output.sum(0 if f.kind is BATCH_NORM else -1), 0)
+
+
+@law(LAYER_NORM, given=calls, claim="norm.layer")
+def rows_centred(layer_norm: Function, **call: Any) -> Comparison:
+    """Before the weight and the bias, each row has mean 0."""
+    return _centres(layer_norm, **call)
+
+
+@law(BATCH_NORM, given=calls, claim="norm.batch")
+def columns_centred(batch_norm: Function, **call: Any) -> Comparison:
+    """Before the weight and the bias, each column has mean 0."""
+    return _centres(batch_norm, **call)
+
+
+@law(LAYER_NORM, RMS_NORM, BATCH_NORM, given=calls, claim="norm.layer")
+def scales_with_eps(f: Function, x: Array, eps: float, **affine: Any) -> Comparison:
+    """Doubling x and quadrupling eps changes nothing, since eps is added to the squares."""
+    if np.abs(x.astype(np.float64)).max() > f.precision.max / 2:
+        raise NotAsked
+    return agree(f(x + x, eps=4 * eps, **affine), f(x, eps=eps, **affine))
+
+
+@law(SGD, ADAM, ADAMW, given=calls)
+def weights_independent(step: Function, w: Array, grads: list[Array], **scalars: Any) -> Comparison:
+    """A weight moves the same way alone as among others."""
+    alone = step(w.ravel()[-1:], [g.ravel()[-1:] for g in grads], **scalars)
+    return agree(step(w, grads, **scalars).map(np.ravel)[-1:], alone, "alone")
+
+
+@law(ADAM, ADAMW, given=from_recipes(adjust=lambda recipe: replace(recipe, settings=())), claim="opt.adam")
+def constant_gradient(adam: Function, w: Array, grads: list[Array], **scalars: Any) -> Comparison:
+    """Under a constant gradient of 1, bias correction makes every step lr / (1 + eps) long, the first too."""
+    g, steps, wide = np.ones_like(w), np.arange(1, len(grads) + 1), np.longdouble
+    late = adam.subject.conventions["eps_placement"] == "before_correction"
+    eps = scalars["eps"] / np.sqrt(1 - late * wide(scalars["beta2"]) ** steps)
+    undecayed = scalars | {name: 0.0 for name in scalars if name == "weight_decay"}
+    return agree(adam(w, [g] * len(grads), **undecayed), w.astype(wide) - (scalars["lr"] / (1 + eps)).sum())

@@ -1,0 +1,268 @@
+"""Laws of dropout, initialisers and samplers."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+import lmref
+from lmcheck.core.comparison import Comparison, Measured, Witness, agree, all_of, holds
+from lmcheck.core.errors import NotAsked
+from lmcheck.core.precision import MARGIN, Array, precision_of
+from lmcheck.kinds import budgets
+from lmcheck.kinds.function import from_recipes
+from lmcheck.kinds.randomness import (
+    DROPOUT,
+    HE_INIT,
+    SAMPLER,
+    XAVIER_INIT,
+    Draws,
+    Initialiser,
+    Random,
+    Sampler,
+)
+from lmcheck.kinds.sources import Given, Inputs, Source
+from lmcheck.laws import statistics
+from lmcheck.laws.base import law
+from lmcheck.laws.statistics import chance, mean_is
+from lmcheck.strategies.arrays import seeds
+from lmcheck.strategies.recipe import Recipe
+
+INITIALISERS = (XAVIER_INIT, HE_INIT)
+
+
+def trials(*plans: tuple[Recipe, int], share: float = 0.04) -> Given:
+    """These recipes, each called with that many seeds; and a few again, from random seeds."""
+
+    def source(probe: Random) -> Source:
+        def build(plan: tuple[Recipe, int]) -> Inputs:
+            if not dict(plan[0].settings).keys() <= probe.choices.keys():
+                raise NotAsked
+            return probe.build(plan[0]) | {"repeats": plan[1]}
+
+        def reseeded(plan: tuple[Recipe, int], seed: int) -> tuple[Recipe, int]:
+            return replace(plan[0], seed=seed), plan[1]
+
+        def simpler(plan: Any) -> Iterable[tuple[str, Any]]:
+            return ()  # The plans come smallest first, and less data would only weaken the evidence.
+
+        return Source(
+            st.builds(reseeded, st.sampled_from(plans[:4]), seeds), plans, build, simpler, reseeded, share
+        )
+
+    return source
+
+
+def _with(recipe: Recipe, **settings: Any) -> Recipe:
+    return replace(recipe, settings=tuple(settings.items()))
+
+
+@law(
+    DROPOUT,
+    SAMPLER,
+    *INITIALISERS,
+    given=trials((Recipe((8,), 64, scale=0.1), 2), (Recipe((), 301, scale=0.1), 2)),
+)
+def seeded(f: Random, repeats: int, **call: Any) -> Comparison:
+    """The same seed gives the same answer, and the next seed another."""
+    first, again = f.draws(repeats, **call), f.draws(repeats, **call)
+    same = Witness(f"{first.code}\nexpected = draws\n{again.code}\ngot = draws", first.inputs)
+    differ = Witness(f"{first.code}\ngot, expected = np.array_equal(*draws), False", first.inputs)
+    return all_of(
+        holds(np.array_equal(first.values, again.values, equal_nan=False), "one seed gave two answers", same),
+        holds((first.values[0] != first.values[1]).any(), "two seeds gave the same answer", differ),
+    )
+
+
+@law(DROPOUT, given=from_recipes(thorough=True), claim="reg.dropout")
+def kept_entries_rescaled(dropout: Random, x: Array, rate: float, seed: int) -> Comparison:
+    """Each entry becomes 0 or x / (1 − rate), and at rate 0 none is dropped."""
+    precision, call = dropout.precision, {"x": x, "rate": rate, "seed": seed}
+    got = dropout(**call).astype(precision.wide)
+    scaled = x.astype(precision.wide) / (1 - np.longdouble(rate)) * ((got != 0) | (rate == 0))
+    budget = (2 * precision.u + precision.ua * rate / (1 - rate)) * np.abs(scaled) + precision.eta / (
+        1 - rate
+    )
+    comparison = agree(Measured.of(got, budget), scaled)
+    if not comparison.failed:
+        return comparison
+    at = comparison.index
+    code = f"got = to_numpy({dropout.code(call)})[{at}]\nexpected = {float(scaled[at])!r}"
+    return replace(comparison, witness=Witness(code, call, MARGIN * float(budget[at])))
+
+
+_ONES = Recipe((), 2, "zeros", offset=1.0)
+masks = trials(
+    (replace(_ONES, rows=(64,), width=65), 8),
+    (_with(_ONES, rate=0.5), 240),
+    (_with(Recipe((3, 4), 33, scale=0.5, offset=8.0, layouts=("transposed",)), rate=0.9), 40),
+    (_with(Recipe((), 4097, "descending", offset=4.01), rate=0.9), 24),
+    (_with(replace(_ONES, rows=(6,), width=40, layouts=("broadcast",)), rate=0.5), 12),
+    (_with(replace(_ONES, rows=(2,), width=131_073), rate=0.001), 2),
+    (_with(replace(_ONES, rows=(512,), width=256), rate=0.1), 2),
+    (_with(replace(_ONES, width=65_537), rate=0.99), 2),
+)
+
+
+def dropped(draws: Any, where: Any) -> Any:
+    return draws[:, where] == 0
+
+
+@law(DROPOUT, given=masks, claim="reg.dropout", statistical=True)
+def drop_rate(dropout: Random, repeats: int, x: Array, rate: float, seed: int) -> Comparison:
+    """Every entry is dropped with probability `rate`, whatever its place or its value."""
+    draws, values = dropout.draws(repeats, x=x, rate=rate, seed=seed), x.astype(np.float64)
+    counts, places = (draws.values == 0).sum(0), np.arange(x.size).reshape(x.shape)
+    odd_one = np.where(values != 0, np.abs(counts - rate * repeats), 0).argmax()
+    groups = {
+        "entries": values != 0,
+        "the larger entries": values > np.median(values),
+        "the last 64 entries": places >= x.size - 64,
+        f"entry {odd_one} of the flat order": places == odd_one,
+    }
+    slack = MARGIN * dropout.precision.u * rate + statistics.GRAIN
+    return all_of(
+        *(
+            chance(draws, f"drops of {words}", rate - slack, rate + slack, dropped, g & (values != 0))
+            for words, g in groups.items()
+        )
+    )
+
+
+@law(DROPOUT, given=masks, claim="reg.dropout", statistical=True)
+def drops_independent(dropout: Random, repeats: int, **call: Any) -> Comparison:
+    """Whether one entry is dropped says nothing about another."""
+    if not call["x"].astype(np.float64).all():
+        raise NotAsked
+    return statistics.independent(dropout.draws(repeats, **call), np.logical_not)
+
+
+matrices = trials(
+    (Recipe((300,), 700), 1),
+    (Recipe((2,), 3), 1200),
+    (Recipe((4097,), 2), 4),
+    (Recipe((1,), 4099), 4),
+    (Recipe((20_000,), 1), 2),
+    (Recipe((1025,), 1025), 2),
+    (Recipe((3,), 70_001), 1),
+    share=0.02,
+)
+
+
+def power(draws: Any, exponent: int, edge: int | None) -> Any:
+    return (draws if edge is None else draws.take(-1, edge)).astype(np.float64) ** exponent
+
+
+@law(*INITIALISERS, given=matrices, statistical=True)
+def moments(init: Initialiser, repeats: int, fan_in: int, fan_out: int, seed: int) -> Comparison:
+    draws, variance = (
+        init.draws(repeats, fan_in=fan_in, fan_out=fan_out, seed=seed),
+        init.variance(fan_in, fan_out),
+    )
+    slack = MARGIN * precision_of(draws.values).u
+    edges = {"": None, " of the last row": 1, " of the last column": 2}
+    return all_of(
+        mean_is(draws, "the mean", 0, slack * variance**0.5, power, 1, None),
+        *(
+            mean_is(draws, f"the mean square{words}", variance, (slack + 1e-4) * variance, power, 2, edge)
+            for words, edge in edges.items()
+            if power(draws.values, 1, edge).size >= 2000
+        ),
+    )
+
+
+@law(
+    *INITIALISERS,
+    given=trials(
+        (Recipe((96,), 130), 2),
+        (Recipe((64,), 64), 2),
+        (Recipe((2,), 2), 1200),
+        (Recipe((520,), 256), 1),
+        share=0.02,
+    ),
+    claim="opt.init",
+    statistical=True,
+)
+def entries_independent(init: Initialiser, repeats: int, **call: Any) -> Comparison:
+    """One entry says nothing about the value, or the size, of another."""
+    draws = init.draws(repeats, **call)
+    comparisons = [statistics.independent(draws), statistics.independent(draws, np.absolute)]
+    if call["fan_in"] == call["fan_out"]:
+        comparisons.append(chance(draws, "mirrored pairs that move together", 0.5, 0.5, mirrored))
+    return all_of(*comparisons)
+
+
+def mirrored(draws: Any) -> Any:
+    rows, columns = np.triu_indices(draws.shape[-1], 1)
+    pairs = np.stack([draws[:, rows, columns], draws[:, columns, rows]], -1)
+    return statistics.concordant(pairs.reshape(1, -1), None, 1)
+
+
+@law(SAMPLER, given=from_recipes(thorough=True), claim="simplex.definition")
+def support(sampler: Sampler, **call: Any) -> Comparison:
+    """Every draw is an id that has some probability."""
+    _, high = _bounds(sampler, **call)
+    draws = sampler.draws(1, **call)
+    return all_of(
+        statistics.supported(draws, np.isfinite(call["logits"].astype(np.float64))), _not_wild(draws, high)
+    )
+
+
+def _not_wild(draws: Draws, high: Array) -> Comparison:
+    """Even a few draws show it when they all miss an id that should take nearly every one."""
+    rest = np.arange(len(high)) != high.argmax()
+    return chance(
+        draws,
+        "draws of other ids than the likeliest",
+        0,
+        (high[rest] + statistics.GRAIN).sum(),
+        statistics.among,
+        rest,
+    )
+
+
+_FEW = Recipe((), 7)
+rows = trials(
+    (_with(_FEW, n=20_000), 2),
+    (_with(Recipe((), 2, "zeros"), n=2), 240),
+    (_with(_FEW, n=20_000, temperature=0.5), 1),
+    (_with(Recipe((), 130, scale=2.0, offset=30.0, mask="random"), n=5000), 2),
+    (_with(Recipe((), 4, "zeros", spike="first", height=7.5), n=200_000), 1),
+    (_with(Recipe((), 130, scale=6.0, layouts=("stepped",)), n=8000, temperature=3.0), 1),
+    (_with(Recipe((), 7, scale=0.02), n=5000, temperature=0.02), 1),
+    (_with(_FEW, n=1), 300),
+    (_with(Recipe((), 1000, "zeros"), n=4000), 2),
+    (_with(Recipe((), 4097, "zeros", spike="last", height=25), n=1000), 1),
+    (_with(Recipe((), 50_257, "zeros"), n=333), 3),
+    (_with(Recipe((), 131_072, "zeros", spike="last", height=12), n=128), 1),
+)
+
+
+@law(SAMPLER, given=rows, statistical=True)
+def frequencies(sampler: Sampler, repeats: int, **call: Any) -> Comparison:
+    return statistics.follows(sampler.draws(repeats, **call), *_bounds(sampler, **call))
+
+
+@law(
+    SAMPLER,
+    given=trials(
+        (_with(_FEW, n=20_000), 2),
+        (_with(Recipe((), 2, "zeros"), n=2), 240),
+        (_with(Recipe((), 130), n=16), 200),
+        (_with(Recipe((), 1000, "zeros"), n=4096), 1),
+    ),
+    statistical=True,
+)
+def draws_independent(sampler: Sampler, repeats: int, **call: Any) -> Comparison:
+    """One draw says nothing about another."""
+    return statistics.drawn_independently(sampler.draws(repeats, **call), *_bounds(sampler, **call))
+
+
+def _bounds(sampler: Sampler, logits: Array, temperature: float = 1.0, **_: Any) -> tuple[Array, Array]:
+    """Each id's probability, less and plus what rounding allows."""
+    x = logits.astype(np.float64)
+    p = lmref.softmax(x, temperature=temperature)
+    slack = MARGIN * sum(budgets.softmax(sampler.precision, p, x, temperature=temperature))
+    return np.maximum(p - slack, 0), np.minimum(p + slack, 1)

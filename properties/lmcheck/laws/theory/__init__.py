@@ -1,0 +1,1 @@
+"""Laws with no subject: the claims of the theory, checked on the reference."""

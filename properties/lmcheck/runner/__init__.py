@@ -1,0 +1,1 @@
+"""The one runner: draw, call, compare, shrink, confirm, diagnose."""

@@ -1,0 +1,60 @@
+"""From a saved case to the tasks that run it again."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from lmcheck.adapters import models
+from lmcheck.adapters.marks import marks_of
+from lmcheck.adapters.targets import Target, attribute, resolve
+from lmcheck.core.errors import UsageError
+from lmcheck.kinds.registry import THEORY
+from lmcheck.laws.registry import LAWS
+from lmcheck.runner import cases
+from lmcheck.runner.tasks import Settings, Task, task_for
+
+
+def replay_tasks(path: Path, other: Target | None, settings: Settings) -> list[Task]:
+    """On the subject that failed, or on every subject of that kind in another target."""
+    case = cases.load(path)
+    kind, original = LAWS[case["law"]].kind, cases.target_of(case)
+    if kind is THEORY:
+        return [Task(None, None, None, case["law"], None, {}, case, replay=True)]
+    if other is not None:
+        target = _standing_in(other, original, case)
+    elif original is not None:
+        target = _relocated(original, path)
+    else:
+        raise UsageError(f"{path} came from an object that no target names. Add --target FILE.py:NAME.")
+    subjects = [
+        each.subject for each in resolve(target, settings.device, reuse=True) if each.subject.kind is kind
+    ]
+    chosen = [subject for subject in subjects if subject.name == case["subject"]] or (
+        subjects if other else []
+    )
+    if not chosen:
+        wanted = f"{kind.name} subject" + ("" if other else f" named {case['subject']!r}")
+        raise UsageError(f"{target.text} has no {wanted}. Name another implementation with --target.")
+    return [replace(task_for(s, target, case["law"], case["dtype"]), known=case, replay=True) for s in chosen]
+
+
+def _standing_in(other: Target, original: Target | None, case: cases.Case) -> Target:
+    """A bare function takes the kind and the declarations of the subject that it stands in for."""
+    scheme, colon, _ = other.text.partition(":")
+    if original and original.against:
+        return replace(original, text=other.text)
+    if not colon or scheme in models.SCHEMES or marks_of(attribute(other.text)[1]):
+        return other
+    array = {"array": original.declared["array"]} if original and "array" in original.declared else {}
+    return Target(
+        other.text, other.kind or LAWS[case["law"]].kind.name, array | case["declared"] | other.declared
+    )
+
+
+def _relocated(target: Target, case: Path) -> Target:
+    """A file that a case names is relative to where it was run, which is the parent of its .lmcheck folder."""
+    file, colon, name = target.text.partition(":")
+    roots = [folder.parent for folder in case.resolve().parents if folder.name == cases.FOLDER.name]
+    if file.endswith(".py") and not Path(file).exists() and roots and (roots[0] / file).exists():
+        return replace(target, text=os.path.relpath(roots[0] / file) + colon + name)
+    return target

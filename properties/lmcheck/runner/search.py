@@ -1,0 +1,160 @@
+"""Looking for an input on which a law fails, and making it small."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import hypothesis
+
+from lmcheck.core.comparison import SEVERITY, Comparison
+from lmcheck.core.errors import Fault, LeftOut, NotAsked
+from lmcheck.kinds.probe import Call, Probe
+from lmcheck.kinds.sources import Inputs, Source
+from lmcheck.laws.base import Law
+
+_SHRINKS, _COSTLY_SHRINKS = 200, 40
+
+
+@dataclass
+class Trial:
+    """A law on one input."""
+
+    description: Any
+    inputs: Inputs
+    comparison: Comparison
+    calls: list[Call]
+    needs: list[str] = field(default_factory=list)
+
+
+class _Enough(BaseException):
+    """Ends a Hypothesis run; being no Exception, it is not taken for a failure."""
+
+
+def evaluate(law: Law, probe: Probe, inputs: Inputs, description: Any = None) -> Trial:
+    probe.calls = []
+    try:
+        comparison = law(probe, inputs)
+    except Fault as fault:
+        comparison = Comparison.of_fault(fault)
+    return Trial(description, inputs, comparison, probe.calls)
+
+
+@dataclass
+class Search:
+    """`worst` is the first trial with the worst verdict. `announce` hears each input before it is tried."""
+
+    law: Law
+    probe: Probe
+    source: Source
+    announce: Callable[[Inputs], None]
+    examples: int = 0
+    left_out: int = 0
+    worst_ratio: float = 0.0
+    worst: Trial | None = None
+
+    def run(self, seed: int, max_examples: int) -> None:
+        for description in self.source.boundaries:
+            if self._count(description):
+                return
+        if self.source.strategy is not None:
+            self._draw(zlib.crc32(f"{seed} {self.law.id} {self.probe.dtype}".encode()), max_examples)
+
+    def attempt(
+        self, description: Any, probe: Probe | None = None, source: Source | None = None
+    ) -> Trial | None:
+        """None if the input is not asked of this subject."""
+        try:
+            return self._try(description, probe or self.probe, source or self.source)
+        except NotAsked:
+            return None
+
+    def shrunk(self, trial: Trial) -> Trial:
+        """Take any simpler input that fails the same way, until none does; those that pass show what it needs."""
+        if self.source.simpler is None:
+            return trial
+        verdicts: dict[Any, Trial | None] = {trial.description: None}
+        limit = _COSTLY_SHRINKS if getattr(self.probe, "costly", False) else _SHRINKS
+        while True:
+            for need, description in self.source.simpler(trial.description):
+                if description not in verdicts:
+                    if len(verdicts) > limit:
+                        return trial
+                    verdicts[description] = other = self.attempt(description)
+                    if other is not None and _same_failure(other.comparison, trial.comparison):
+                        trial = other
+                        break
+                other = verdicts[description]
+                if need and other is not None and other.comparison.verdict == "passed":
+                    trial.needs.append(need)
+            else:
+                return trial
+
+    def _try(self, description: Any, probe: Probe, source: Source) -> Trial:
+        inputs = source.build(description)
+        self.announce(inputs)
+        return evaluate(self.law, probe, inputs, description)
+
+    def _count(self, description: Any) -> bool:
+        try:
+            trial = self._try(description, self.probe, self.source)
+        except NotAsked as reason:
+            self.left_out += isinstance(reason, LeftOut)
+            return False
+        self.examples += 1
+        self.worst_ratio = max(self.worst_ratio, trial.comparison.ratio)
+        rank = SEVERITY.index
+        if (
+            self.worst is None
+            or trial.comparison.failed
+            or rank(trial.comparison.verdict) > rank(self.worst.comparison.verdict)
+        ):
+            self.worst = trial
+        return trial.comparison.failed
+
+    def _draw(self, seed: int, max_examples: int) -> None:
+        assert self.source.strategy is not None
+        shrinks_left: int | None = None
+
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            hypothesis.settings.get_profile("default"),
+            max_examples=max(2, round(max_examples * self.source.share)),
+            database=None,
+            deadline=None,
+            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        @hypothesis.given(self.source.strategy)
+        def explore(description: Any) -> None:
+            nonlocal shrinks_left
+            try:
+                failed = self._count(description)
+            except Exception as error:  # Our own fault, which there is no point in shrinking.
+                raise _Enough from error
+            if failed and shrinks_left is None:
+                shrinks_left = 0 if self.source.simpler else _SHRINKS
+            if shrinks_left is not None and (shrinks_left := shrinks_left - 1) < 0:
+                raise _Enough
+            if failed:
+                raise _Failed
+
+        try:
+            # An intermittent fault makes Hypothesis complain; the failure that was seen still stands.
+            with suppress(_Failed, hypothesis.errors.Flaky):
+                explore()
+        except _Enough as stop:
+            if isinstance(stop.__cause__, Exception):
+                raise stop.__cause__ from None
+
+
+class _Failed(Exception):
+    pass
+
+
+def _same_failure(a: Comparison, b: Comparison) -> bool:
+    """A failure is not traded for one that only just fails, which would be harder to read and to trust."""
+    return a.verdict == b.verdict and a.cause == b.cause and a.ratio >= min(b.ratio / 2, 4)
