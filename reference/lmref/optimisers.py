@@ -132,6 +132,6 @@ def _decayed(w: Array, gradient: Array, rule: SGD | Adam) -> tuple[Array, Array]
     return (w - rule.lr * pull, gradient) if rule.decoupled else (w, gradient + pull)
 
 
-def _rest(beta: float, steps: int, like: Array) -> Array:
+def _rest(beta: float, steps: int, like: Array) -> Any:
     """1 − β^steps. It cancels, so it is taken in the widest type and then rounded."""
-    return narrow(1 - np.longdouble(beta) ** steps, like)
+    return like.dtype.type(1 - np.longdouble(beta) ** steps)

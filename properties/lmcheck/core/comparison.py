@@ -69,7 +69,8 @@ class Measured:
         if isinstance(value, Measured):
             return value
         values = np.asarray(value)
-        return Measured(values, np.broadcast_to(budget, values.shape), np.broadcast_to(offset, values.shape))
+        zeros = np.zeros(values.shape)
+        return Measured(values, zeros + budget, zeros + offset)
 
     def map(self, function: Callable[[Array], Any]) -> "Measured":
         """Apply a rearrangement, or a linear map with no negative coefficient, to values and budgets alike."""

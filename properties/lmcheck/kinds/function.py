@@ -1,8 +1,10 @@
 """Kinds that are functions of arrays, with inputs made from recipes."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,12 +20,12 @@ from lmcheck.kinds.base import Kind, Mistake
 from lmcheck.kinds.probe import Call, Probe
 from lmcheck.kinds.sources import Given, Inputs, Source
 from lmcheck.strategies import boundaries
-from lmcheck.strategies.arrays import rarely, recipes
+from lmcheck.strategies.arrays import recipes, seeds
 from lmcheck.strategies.boundaries import Choices
 from lmcheck.strategies.recipe import PARTNERS, WIDTHS, Recipe, simpler
 
-#: The most input entries for which mpmath is the oracle: as a rule, and when a failure is being confirmed.
-EXACT_SIZE, CONFIRMED_SIZE = 32, 70_000
+#: The most input entries on which a failure is confirmed in mpmath, which then takes seconds.
+CONFIRMED_SIZE = 70_000
 _JAX_WIDTHS = (5, 7, 129)
 
 Budget = Callable[..., Array | tuple[Array, Array]]
@@ -68,6 +70,8 @@ class Function(ArrayProbe):
     """A deterministic function. Each call comes back with the budget that its kind gives those arguments."""
 
     kind: "FunctionKind"
+    #: Up to how many input entries mpmath is the oracle.
+    exact_size = 0
 
     def __call__(self, *positional: Any, **keywords: Any) -> Measured:
         arguments = dict(zip(self.kind.arguments, positional, strict=False)) | keywords
@@ -137,7 +141,7 @@ class Function(ArrayProbe):
 
     def confirm(self) -> None:
         call = self.calls[-1]
-        if call.expected and EXACT_SIZE < sum(a.size for a in arrays_in(call.arguments)) <= CONFIRMED_SIZE:
+        if call.expected and sum(a.size for a in arrays_in(call.arguments)) <= CONFIRMED_SIZE:
             exact = self.kind.exact(**_cast(self._declared(call.arguments), np.dtype(np.float64)))
             if agree(call.expected, from_exact(exact, self.precision)).ratio > 1 / MARGIN:
                 raise ArithmeticError("the NumPy reference disagrees with mpmath on this input")
@@ -165,7 +169,7 @@ class Function(ArrayProbe):
     def _oracle(self, given: Inputs) -> Array:
         size = sum(array.size for array in arrays_in(given))
         nothing_wider = self.precision.name == "float64" and not LONG_DOUBLE_IS_WIDER
-        if size <= (CONFIRMED_SIZE if nothing_wider else EXACT_SIZE):
+        if size <= (CONFIRMED_SIZE if nothing_wider else self.exact_size):
             return from_exact(self.kind.exact(**_cast(given, np.dtype(np.float64))), self.precision)
         if nothing_wider:
             raise NotAsked
@@ -233,6 +237,7 @@ def from_recipes(
     *,
     thorough: bool = False,
     sized: bool = True,
+    every_setting: bool = False,
     adjust: Callable[[Recipe], Recipe] = lambda recipe: recipe,
     extend: Callable[[Any, Recipe, Inputs], Inputs] = lambda probe, recipe, call: call,
 ) -> Given:
@@ -241,17 +246,12 @@ def from_recipes(
     def source(probe: ArrayProbe) -> Source:
         arrays, choices = probe.kind.arrays + (not sized), probe.choices
         fixed = boundaries.thorough(choices, arrays, sized=sized) if thorough else boundaries.light(choices)
-        fixed = list(dict.fromkeys(map(adjust, fixed)))
+        fixed = chain(fixed, boundaries.each_setting(choices) if every_setting else ())
+        fixed = iter(dict.fromkeys(map(adjust, fixed)))
         # JAX compiles for each new shape, so its random inputs vary in everything else.
         widths = _JAX_WIDTHS if probe.subject.array == "jax" else WIDTHS if thorough else WIDTHS[:14]
-        strategy = st.builds(
-            replace,
-            recipes(max_size=9000 if thorough else 300, widths=widths),
-            layouts=st.tuples(*[rarely("contiguous", *LAYOUTS[1:])] * arrays),
-            partner=rarely("other", *PARTNERS[1:]),
-            ragged=st.booleans(),
-            settings=_settings(choices),
-        )
+        plain = recipes(max_size=9000 if thorough else 300, widths=widths)
+        strategy = st.builds(partial(_varied, arrays, choices), plain, seeds)
 
         def build(recipe: Recipe) -> Inputs:
             return extend(probe, adjust(recipe), probe.build(adjust(recipe)))
@@ -259,7 +259,7 @@ def from_recipes(
         def candidates(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
             return ((need, other) for need, other in simpler(recipe) if adjust(other) != adjust(recipe))
 
-        return Source(strategy, fixed, build, candidates, _reseeded, 1.0 if thorough and sized else 0.1)
+        return Source(strategy, fixed, build, candidates, _reseeded, 1.0 if thorough and sized else 0.05)
 
     return source
 
@@ -274,11 +274,16 @@ def _reseeded(recipe: Recipe, seed: int) -> Recipe:
     return replace(recipe, seed=seed, pattern=pattern)
 
 
-def _settings(choices: Choices) -> st.SearchStrategy[tuple[tuple[str, Any], ...]]:
-    each = [
-        rarely(None, *((name, value) for value in values[1:] or values)) for name, values in choices.items()
-    ]
-    return st.tuples(*each).map(lambda pairs: tuple(filter(None, pairs)))
+def _varied(arrays: int, choices: Choices, recipe: Recipe, seed: int) -> Recipe:
+    """Lay out each argument and set each scalar, about half of them plainly. One draw is cheaper than ten."""
+    pick = random.Random(seed)
+    return replace(
+        recipe,
+        layouts=tuple(pick.choice(LAYOUTS) if pick.random() < 0.5 else "contiguous" for _ in range(arrays)),
+        partner=pick.choice(PARTNERS),
+        ragged=pick.random() < 0.5,
+        settings=tuple((name, pick.choice(values[1:])) for name, values in choices.items() if pick.random() < 0.5),
+    )
 
 
 def _cast(arguments: Inputs, dtype: np.dtype[Any]) -> Inputs:

@@ -22,7 +22,7 @@ from lmref.models import BOS, EOS
 from lmref.ngram.smoothing import SMOOTHINGS
 
 Context = tuple[str, ...]
-_MOST_CONTEXTS, _MOST_QUERIES = 24, 900
+_MOST_CONTEXTS, _MOST_QUERIES = 16, 600
 
 
 class NGram(Probe):
@@ -108,7 +108,7 @@ def _random_text(words: Sequence[str], lines: int, length: int, order: int, seed
     return _Text.of([[words[i] for i in line] for line in picks], order)
 
 
-def _boundaries() -> Iterator[_Text]:
+def _boundaries(thorough: bool) -> Iterator[_Text]:
     for order in range(1, 6):
         for corpus in (["a"], [""], ["ab", "", "aab", "b"], ["aaaaaaa"], ["abcab", "cab", "bbc", "cab"]):
             yield _Text.of(corpus, order)
@@ -116,9 +116,10 @@ def _boundaries() -> Iterator[_Text]:
             [["a", "b", "c"], ["ab", "c", "a"], ["a", "bc", "A"], ["a_b", "é", "e\u0301", "a"]], order
         )
         yield _random_text(WORDS, 12, 12, order, order)
-        yield _random_text([f"w{n}" for n in range(400)], 12, 300, order, order)
+    yield from (_random_text([f"w{n}" for n in range(400)], 8, 300, order, order) for order in (2, 5))
     yield _Text(((("a", "b"), 3000), (("a",), 1), (("b", "c"), 300)), 3)
-    yield _Text(((("a",) * 70_000, 1), (("b", "a"), 2)), 2)
+    if thorough:
+        yield _Text(((("a",) * 70_000, 1), (("b", "a"), 2)), 2)
 
 
 def _simpler(text: _Text) -> Iterator[tuple[str, _Text]]:
@@ -136,7 +137,7 @@ def _simpler(text: _Text) -> Iterator[tuple[str, _Text]]:
             )
 
 
-def texts(probe: NGram) -> Source:
+def texts(probe: NGram, thorough: bool = False) -> Source:
     least = probe.subject.conventions["min_order"]
 
     def build(text: _Text) -> Inputs:
@@ -154,7 +155,7 @@ def texts(probe: NGram) -> Source:
     strategy = st.builds(_Text.of, corpora(), orders) | st.builds(
         reseeded, st.builds(_Text, st.just(()), orders), seeds
     )
-    return Source(strategy, _boundaries(), build, _simpler, reseeded, share=0.5)
+    return Source(strategy, _boundaries(thorough), build, _simpler, reseeded, share=0.5 if thorough else 0.1)
 
 
 def _symbols(value: Any) -> bool:

@@ -74,6 +74,8 @@ class Probe:
         )
         self.calls: list[Call] = []
         self.note: str | None = None
+        #: The run's seed, for a law that makes one example of its own.
+        self.seed = 0
         self.measures: dict[str, Any] | None = None
 
     @property

@@ -186,6 +186,7 @@ def _rounding_noise(
         return grads | {"output": size(d_logits[:, run]).T @ h[1:, 0], "loss": loss}
 
     clean, sizes, noisy = outputs(0), outputs(0, np.abs), [outputs(run) for run in range(1, runs)]
+    sizes["loss"] = sizes["loss"] + 1  # A logarithm near 0 is as uncertain as its argument near 1.
     # The final sums over time round too, each step independently.
     adding = 1 + np.sqrt(steps) / 4
     return {

@@ -34,6 +34,18 @@ def matches_reference(f: Function, **call: Any) -> Comparison:
     return agree(f(**call), f.exact, "exact")
 
 
+def _small(recipe: Recipe) -> Recipe:
+    steps = tuple((name, min(value, 5) if name == "steps" else value) for name, value in recipe.settings)
+    return replace(recipe, rows=tuple(min(n, 2) for n in recipe.rows), width=min(recipe.width, 5), settings=steps)
+
+
+@law(*FUNCTIONS, given=from_recipes(adjust=_small, every_setting=True))
+def matches_exact(f: Function, **call: Any) -> Comparison:
+    """On small inputs, the answer is the one that mpmath gives straight from the definition."""
+    f.exact_size = 1000
+    return agree(f(**call), f.exact, "exact")
+
+
 @law(*FUNCTIONS, TOP_K, TOP_P, given=from_recipes())
 def arguments_unchanged(f: Any, **call: Any) -> Comparison:
     """A call leaves its arguments as they were."""

@@ -4,13 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from hypothesis import strategies as st
 
 from lmcheck.core.comparison import Comparison, Measured, agree, all_of, at_least, at_most
 from lmcheck.core.errors import NotAsked
 from lmcheck.core.precision import Array
 from lmcheck.kinds.function import Function, from_recipes
 from lmcheck.kinds.information import COSINE_SIMILARITY, CROSS_ENTROPY, ENTROPY, KL_DIVERGENCE, PERPLEXITY
+from lmcheck.kinds.sources import Source
 from lmcheck.laws.base import law
+from lmcheck.strategies.arrays import seeds
+from lmcheck.strategies.recipe import Recipe
 
 calls = from_recipes()
 plain_calls = from_recipes(adjust=lambda recipe: replace(recipe, settings=(), ragged=False))
@@ -71,6 +75,20 @@ def ignoring_equals_removing(f: Function, logits: Array, targets: Array, **optio
     return agree(
         padded[: len(targets)] if padded.value.ndim else padded, f(logits, targets, **options), "without them"
     )
+
+
+def _copies(probe: Function) -> Source:
+    fixed = [(Recipe((1,), width, "zeros"), copies) for width, copies in ((2, 3), (100, 300), (30, 20_000))]
+    fixed.append((Recipe((3,), 5, scale=4.0), 6000))
+    strategy = st.tuples(st.builds(Recipe, st.just((3,)), st.integers(2, 9), seed=seeds), st.integers(2, 600))
+    return Source(strategy, fixed, lambda plan: probe.build(plan[0]) | {"copies": plan[1]}, share=0.05)
+
+
+@law(CROSS_ENTROPY, PERPLEXITY, given=_copies, claim="sgd.minibatch")
+def batch_size_independent(f: Function, logits: Array, targets: Array, copies: int, **options: Any) -> Comparison:
+    """A mean is the same for a batch as for many copies of it."""
+    once = f(logits, targets, **options)
+    return agree(f(*(np.repeat(array, copies, 0) for array in (logits, targets)), **options), once, "for one copy")
 
 
 @law(CROSS_ENTROPY, given=calls, needs=("reduction",))

@@ -1,6 +1,7 @@
 """Laws of n-gram models, and of ARPA files."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from lmref.ngram.printed import ArpaModel
 Corpus = list[list[str]]
 
 
-@law(NGRAM, given=texts, needs=("smoothing",))
+@law(NGRAM, given=partial(texts, thorough=True), needs=("smoothing",))
 def matches_reference(f: NGram, corpus: Corpus, order: int) -> Comparison:
     contexts, exact = f.contexts(corpus, order), f.exact(corpus, order)
     got = f.table(f.fit(corpus, order), corpus, order, contexts)

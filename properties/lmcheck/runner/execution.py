@@ -78,6 +78,8 @@ class Execution:
             subject, precision, bridge_for(subject.array, settings.device), monitor.watch
         )
 
+        self.probe.seed = settings.seed
+
     def result(self) -> Result:
         task, stale = self.task, False
         if (broken := self.prepare()) is not None:

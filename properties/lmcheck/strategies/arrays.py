@@ -1,6 +1,8 @@
 """Hypothesis strategies for hard arrays."""
 
 import math
+from functools import cache
+from itertools import product
 from typing import Any
 
 from hypothesis import strategies as st
@@ -23,31 +25,31 @@ def rarely(plain: Any, *nasty: Any) -> st.SearchStrategy[Any]:
     return st.sampled_from([plain] * len(nasty) + list(nasty))
 
 
-_features = st.fixed_dictionaries(
-    {
-        "pattern": st.sampled_from((*PATTERNS, "normal", "normal")),
-        "scale": rarely(1.0, 4.0, 30.0, 300.0, 0.1, 1e-3, 1e-6),
-        "offset": rarely(0.0, 0.0, 10.0, -300.0, 1e3, -1e4, 1e6, 1e8),
-        "spike": rarely(None, *SPIKES),
-        "height": rarely(None, 20.0, 110.0),
-        "mask": rarely(None, *MASKS),
-        "layouts": st.tuples(rarely("contiguous", *LAYOUTS[1:])),
-        "seed": seeds,
-    }
+_features = st.tuples(
+    st.sampled_from((*PATTERNS, "normal", "normal")),
+    rarely(1.0, 4.0, 30.0, 300.0, 0.1, 1e-3, 1e-6),
+    rarely(0.0, 0.0, 10.0, -300.0, 1e3, -1e4, 1e6, 1e8),
+    rarely((None, None), *product(SPIKES, (None, 20.0, 110.0))),
+    rarely(None, *MASKS),
+    rarely("contiguous", *LAYOUTS[1:]),
+    seeds,
 )
 
 
-@st.composite
-def recipes(
-    draw: st.DrawFn, *, max_size: int = 140_000, widths: tuple[int, ...] = WIDTHS + VOCABULARIES
-) -> Recipe:
+@cache
+def recipes(*, max_size: int = 140_000, widths: tuple[int, ...] = WIDTHS + VOCABULARIES) -> st.SearchStrategy[Recipe]:
     """Recipes of at most `max_size` entries, with widths around block sizes. Small ones are drawn entry by entry."""
-    width = draw(st.sampled_from([width for width in widths if width <= max_size]))
-    rows = draw(st.sampled_from([rows for rows in _ROWS if math.prod(rows) * width <= max_size]))
-    size = math.prod(rows) * width
-    if size <= _ENTRY_BY_ENTRY and draw(st.booleans()):
-        return Recipe(rows, width, entries=tuple(draw(st.lists(_entries, min_size=size, max_size=size))))
-    return Recipe(rows, width, **draw(_features))
+    shapes = [(rows, width) for width in widths for rows in _ROWS if math.prod(rows) * width <= max_size]
+    small = [(rows, width) for rows, width in shapes if math.prod(rows) * width <= _ENTRY_BY_ENTRY]
+    expanded = st.builds(_from_features, st.sampled_from(shapes), _features)
+    entries = st.lists(_entries, min_size=1, max_size=_ENTRY_BY_ENTRY).map(tuple)
+    spelled = st.builds(lambda shape, values: Recipe(*shape, entries=values), st.sampled_from(small or shapes), entries)
+    return expanded | spelled
+
+
+def _from_features(shape: tuple[tuple[int, ...], int], features: tuple[Any, ...]) -> Recipe:
+    pattern, scale, offset, (spike, height), mask, layout, seed = features
+    return Recipe(*shape, pattern, scale, offset, spike, height, mask, layouts=(layout,), seed=seed)
 
 
 def logits(dtype: Any = "float64", *, max_size: int = 140_000) -> st.SearchStrategy[Array]:

@@ -28,6 +28,13 @@ def light(choices: Choices) -> Iterator[Recipe]:
     yield replace(CUBE, settings=tuple((name, values[1 % len(values)]) for name, values in choices.items()))
 
 
+def each_setting(choices: Choices) -> Iterator[Recipe]:
+    """Few inputs, in which every scalar takes every value."""
+    for turn in range(max(map(len, choices.values()), default=0)):
+        settings = tuple((name, values[turn % len(values)]) for name, values in choices.items())
+        yield replace(CUBE, settings=settings, seed=turn, mask="first" if turn % 2 else None)
+
+
 def thorough(choices: Choices, arguments: int, *, sized: bool = True) -> Iterator[Recipe]:
     """Every class of input, for a call with this many arrays. Small ones come first."""
     yield from light(choices)
@@ -76,12 +83,7 @@ def _layouts(choices: Choices, arguments: int) -> Iterator[Recipe]:
 
 def _settings(choices: Choices) -> Iterator[Recipe]:
     singles = [(name, value) for name, values in choices.items() for value in values[1:]]
-    hard = (
-        CUBE,
-        replace(ORDINARY, mask="random"),
-        replace(ORDINARY, offset=300.0),
-        Recipe((3,), 129, scale=1e-3),
-    )
+    hard = (CUBE, replace(ORDINARY, mask="random", offset=300.0), Recipe((3,), 129, scale=1e-3))
     for setting, base in product(singles, hard):
         yield replace(base, settings=(setting,))
     # Every pair of options meets, each value of the one with a value of the other.

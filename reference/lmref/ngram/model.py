@@ -38,8 +38,8 @@ class NGramModel(StatefulModel):
 
     def prob(self, word: str, context: Sequence[str] = ()) -> Any:
         """p(word ∣ context). A context shorter than order − 1 is the start of a string."""
-        ids = np.array(self.alphabet.encode([*self._history(context), word]))
-        return float(self._scores(ids, np.zeros(1, int))[0][-1])
+        *history, target = self.alphabet.encode([*self._history(context), word])
+        return self._score(history, target)[0] if target >= 0 else 0.0
 
     def token_log_probs(self, corpus: Corpus) -> Array:
         ids, starts = framed(self.alphabet, corpus)
@@ -81,6 +81,16 @@ class NGramModel(StatefulModel):
         padded = [BOS, *(symbol for symbol in context if symbol != BOS)]
         return padded[max(0, len(padded) - self.order + 1) :]
 
+    def _score(self, history: list[int], target: int) -> tuple[float, int]:
+        """One probability, and how many symbols of the history were dropped to find it listed."""
+        weight = 1.0
+        for dropped in range(len(history)):
+            if (context := self.trie.node(history[dropped:])) >= 0:
+                if (node := self.trie.node([target], context)) >= 0:
+                    return weight * self.probs.item(node), dropped
+                weight *= self.weights.item(context)
+        return weight * self.probs.item(target + 1), len(history)
+
     def _scores(self, ids: Array, starts: Array) -> tuple[Array, Array]:
         """The probability of each id given those before it in its string, and the order that listed it."""
         nodes = np.where(ids >= 0, ids + 1, -1)
@@ -104,10 +114,8 @@ class RelativeCounts(NGramModel):
     """The maximum-likelihood model, which says nothing about a context that it has not seen."""
 
     def prob(self, word: str, context: Sequence[str] = ()) -> Any:
-        node = np.array([ROOT])
-        for symbol in self.alphabet.encode(self._history(context)):
-            node = self.trie.find(node, np.array([symbol]))
-        if node[0] < 0 or EOS in self._history(context):
+        history = self._history(context)
+        if EOS in history or self.trie.node(self.alphabet.encode(history)) < 0:
             raise ValueError(
                 f"the context {tuple(context)!r} was never seen, so its counts give 0/0; smooth them"
             )
@@ -121,6 +129,11 @@ class StupidBackoff(NGramModel):
 
     def cross_entropy(self, corpus: Corpus) -> float:
         raise ValueError("stupid backoff gives scores, not probabilities, so it has no perplexity")
+
+    def _score(self, history: list[int], target: int) -> tuple[float, int]:
+        value, dropped = super()._score(history, target)
+        padding = self.order - 1 - len(history)
+        return value * self.factor ** (dropped + padding if dropped else 0), dropped
 
     def emit(self, state: int) -> Array:
         raise ValueError("stupid backoff gives scores, not a distribution; use another smoothing")

@@ -1,5 +1,6 @@
 """All the n-grams of a model in one sorted array."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -42,6 +43,15 @@ class Trie:
         found = np.minimum(self.keys.searchsorted(keys), len(self) - 1)
         nodes[asked] = np.where(self.keys[found] == keys, found, -1)
         return nodes
+
+    def node(self, words: Iterable[int], parent: int = ROOT) -> int:
+        """`find` for one n-gram, without the cost of arrays."""
+        for word in words:
+            key = parent * self.base + word
+            parent = word + 1 if parent == ROOT else int(self.keys.searchsorted(key))
+            if word < 0 or parent == len(self.keys) or self.keys.item(parent) != key:
+                return -1
+        return parent
 
     def children(self, node: int) -> slice:
         return slice(*self.keys.searchsorted([node * self.base, (node + 1) * self.base]))

@@ -26,6 +26,7 @@ _MEMBERS = (
     "sample",
     "pseudo_log_likelihood",
     "generate_scores",
+    "other_logits",
 )
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 from lmcheck.kinds.base import Declaration, Kind, between
+from lmcheck.kinds.lm.pair import Diff
 from lmcheck.kinds.lm.probe import Model
 from lmcheck.kinds.mistakes import lm as mistakes
 
@@ -31,4 +32,12 @@ MASKED_LM = _kind(
     ),
     claim="mlm.objective",
     mistakes=mistakes.MASKED_LM,
+)
+DIFF = Kind(
+    name="diff",
+    arguments=(),
+    definition="Two models, as given to `lmcheck diff A B`.",
+    probe=Diff,
+    typed=False,
+    declarations={**LM.declarations, "tolerance": Declaration(None, "a number of nats, at least 0", between(-1e-300, 1e300))},
 )

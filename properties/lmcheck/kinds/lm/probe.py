@@ -91,7 +91,7 @@ class Model(Probe):
             ]
         except Fault:
             return []
-        return [("text", ", ".join(map(repr, texts)))]
+        return [("text", ", ".join(map(repr, texts)))] if any(texts) else []
 
     def prepare(self) -> None:
         self.precision = self._native_precision if self.model is self.native else FLOAT32

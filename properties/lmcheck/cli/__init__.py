@@ -1,0 +1,39 @@
+"""The command line. Each command imports what it needs as it runs, so that help and look-ups are quick."""
+
+import sys
+from typing import Any
+
+import click
+
+from lmcheck.cli.checking import diff, replay, run, tightness
+from lmcheck.cli.reading import claims, explain, laws
+from lmcheck.core.errors import UsageError, unknown
+from lmcheck.core.wording import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            click.echo(f"lmcheck: {printable(str(error))}", err=True)
+        except KeyboardInterrupt:
+            click.echo("lmcheck: interrupted.", err=True)
+        sys.exit(2)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            raise unknown("command", args[0], self.commands)
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Commands, commands=[run, diff, tightness, replay, laws, claims, explain])
+@click.version_option(package_name="lmcheck")
+def main() -> None:
+    """Is this language-model code mathematically right?
+
+    Exit status: 0 if all is well, 1 if a law failed, 2 if something could not run.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")

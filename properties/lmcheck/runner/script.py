@@ -1,0 +1,107 @@
+"""A failure as a program that needs no lmcheck, for a bug report."""
+
+import base64
+import inspect
+import textwrap
+import zlib
+from typing import Any
+
+import numpy as np
+
+from lmcheck.adapters.targets import resolve
+from lmcheck.core.comparison import Witness
+from lmcheck.core.errors import Skip, UsageError
+from lmcheck.core.memory import arrays_in, extent, raw_bytes
+from lmcheck.core.precision import Array
+from lmcheck.core.wording import printable
+from lmcheck.runner import cases
+from lmcheck.runner.bundling import Bundle
+from lmcheck.runner.execution import Execution, Monitor, quietly
+from lmcheck.runner.tasks import Settings, Task
+
+_LITERAL_ENTRIES = 200
+_VERDICT = """
+print("got     ", got)
+print("expected", expected)
+if isinstance(expected, str):
+    assert got == expected
+else:
+    np.testing.assert_allclose(plain(got), plain(expected), rtol=0, atol={allowed:.3g}, equal_nan=False)
+"""
+_PLAIN = """def plain(value):
+    return np.concatenate([np.ravel(plain(v)) for v in value]) if isinstance(value, list) else to_numpy(value)"""
+
+
+def script_for(task: Task, settings: Settings) -> str:
+    """The program ends in an error for as long as the fault is there."""
+    found = [] if task.target is None else resolve(task.target, settings.device, reuse=True)
+    subject, module, expression = next((f for f in found if f.subject.name == task.subject), (None, None, ""))
+    if subject is None or module is None:
+        raise UsageError(f"A script needs a function or a model to call, and {task.law} has none. Replay it without --script.")
+    run = Execution(task, subject, settings, Monitor())
+    witness = _witness(run, task.known or {})
+
+    bundle = Bundle()
+    bundle.add(module, expression)
+    for helper in witness.helpers:
+        bundle.add(inspect.getmodule(helper) or module, helper.__name__)
+    values = {name: value for name, value in witness.values.items() if name in witness.code}
+    inputs = "\n".join(f"{name} = {_literal(value, name != 'arguments')}" for name, value in values.items())
+    parts = [
+        bundle.source(witness.code + ".logits" * bool(witness.helpers)),
+        run.probe.bridge.prelude,
+        inspect.getsource(_packed).rstrip() * ("_packed(" in inputs),
+        _PLAIN * ("got =" in witness.code or "got," in witness.code),
+        f"subject = {expression}\n{inputs}\n{witness.code}",
+    ]
+    body = "\n\n\n".join(filter(None, parts)) + _VERDICT.format(allowed=witness.allowed) * bool(parts[3])
+    imports = [f"import {name}" for name in ("base64", "copy", "zlib", "ml_dtypes") if f"{name}." in body]
+    imports += ["from numpy import inf, nan", "import numpy as np"]
+    heading = textwrap.wrap(printable(f"{task.name} breaks this law: {run.law.statement}"), 100)
+    lines = [*(f"# {line}" for line in heading), "from __future__ import annotations", "", *imports]
+    return "\n".join(lines) + "\n" + body.replace("import numpy as np\n", "").rstrip() + "\n"
+
+
+def _witness(run: Execution, case: cases.Case) -> Witness:
+    probe, inputs = run.probe, cases.inputs_of(case)
+    if case["cause"] in ("hung", "crashed"):  # Running the law again would end the same way.
+        if not probe.kind.arguments or not inputs.keys() >= set(probe.kind.arguments):
+            raise UsageError("This case stopped its process inside a law of several calls. Replay it without --script.")
+        return Witness(probe.code(inputs), inputs)
+    try:
+        with quietly():
+            trial = run.prepare() or run.replayed(case)
+            witness = probe.witness(trial.comparison) if trial and trial.comparison.verdict != "passed" else None
+    except Skip:
+        witness = None
+    if witness is None:
+        raise UsageError("The saved input does not fail any more, so there is no fault for a script to show.")
+    return witness
+
+
+def _literal(value: Any, native: bool) -> str:
+    if isinstance(value, np.ndarray):
+        return f"to_native({_array(value)})" if native else _array(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_literal(item, native)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple) and any(True for _ in arrays_in(value)):
+        return "[" + ", ".join(_literal(item, native) for item in value) + "]"
+    return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def _array(array: Array) -> str:
+    dtype = "ml_dtypes.bfloat16" if array.dtype.name == "bfloat16" else repr(array.dtype.name)
+    if not array.flags.c_contiguous:
+        start, _ = extent(array.shape, array.strides, array.itemsize)
+        memory = _array(np.pad(np.array(raw_bytes(array)).view(array.dtype), (0, array.size)))
+        return f"np.lib.stride_tricks.as_strided({memory}[{start // array.itemsize}:], {array.shape}, {array.strides})"
+    values = array.astype(np.float64) if array.dtype.kind not in "ib" else array
+    if array.size > 4 and (values == values.flat[0]).all():
+        return f"np.full({array.shape}, {values.flat[0].item()!r}, {dtype})"
+    if array.size <= _LITERAL_ENTRIES:
+        return f"np.array({values.tolist()!r}, {dtype})"
+    return f"_packed({base64.b64encode(zlib.compress(array.tobytes(), 9)).decode()!r}, {dtype}, {array.shape})"
+
+
+def _packed(text: str, dtype: Any, shape: Any) -> Any:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(shape).copy()

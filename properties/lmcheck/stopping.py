@@ -1,0 +1,131 @@
+"""Whether a target's generation stops."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lmcheck.adapters import models
+from lmcheck.adapters.extras import optional
+from lmcheck.adapters.marks import marks_of
+from lmcheck.adapters.targets import Target, attribute, only_model
+from lmcheck.core.errors import Fault, UsageError, one_line
+from lmcheck.core.precision import FLOAT64, Array
+from lmcheck.kinds.base import declare
+from lmcheck.kinds.lm import paths
+from lmcheck.kinds.lm.guarded import Guarded
+from lmcheck.kinds.lm.kinds import LM
+from lmcheck.kinds.lm.probe import PLAIN_UNITS, Model
+from lmcheck.kinds.probe import Bridge
+from lmcheck.runner.execution import quietly
+from lmref import Decoding
+from lmref.exact.ngram import ExactNGram
+from lmref.models import LanguageModel
+from lmref.tightness import Tightness, decide
+from lmref.tightness.enumeration import enumerate_bounds
+from lmref.tightness.verdict import from_floor
+
+
+def tightness(
+    target: Any,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    greedy: bool = False,
+    device: str | None = None,
+) -> Tightness:
+    """Decide whether generation stops with probability 1, under a decoding rule.
+
+    `target` is a target string, a model of `lmref`, a transformers model, or an `lm` model with an `eos`.
+
+    >>> import lmref
+    >>> tightness(lmref.ngram.fit(["aaab"], 2), greedy=True).verdict
+    'not_tight'
+    """
+    try:
+        decoding = Decoding(temperature, top_k, top_p, greedy)
+        model = _model_of(target, device)
+        if isinstance(model, LanguageModel | ExactNGram):
+            return decide(model, decoding)
+        with quietly():
+            return _of_members(model, decoding)
+    except Fault as fault:
+        raise UsageError(f"The model cannot be scored: {fault}. `lmcheck run` will say more.") from None
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"Cannot decide: {error}.") from None
+
+
+def _model_of(target: Any, device: str | None) -> Any:
+    if isinstance(target, str):
+        scheme, colon, rest = target.partition(":")
+        if scheme == "arpa":
+            return models.arpa_model(rest)
+        named = colon and scheme not in models.SCHEMES
+        target = attribute(target)[1] if named else only_model(Target(target), device).function
+    if isinstance(target, LanguageModel | ExactNGram):
+        return target
+    if (live := models.of_live_model(target, None, {})) is not None:
+        return live.function()
+    make = marks_of(target)[0][0].function if marks_of(target) else declare(target, LM, {}).function
+    try:
+        made = make()
+    except Exception as error:
+        raise UsageError(f"Making the model raised {one_line(error)}. Mend that, then run again.") from error
+    live = None if isinstance(made, LanguageModel) else models.of_live_model(made, None, {})
+    return made if live is None else live.function()
+
+
+def _of_members(made: Any, decoding: Decoding) -> Tightness:
+    if hasattr(made, "mask_id"):
+        raise UsageError("A masked model generates no strings, so it has no stopping probability. Give a causal model.")
+    probe = Model(declare(lambda: made, LM, {}), FLOAT64, Bridge())
+    probe.prepare()
+    model, eos = probe.model, probe.member("eos")
+    if eos is None or not 0 <= eos < model.vocab_size:
+        raise UsageError("The model has no eos id, so nothing can end its strings. Set `eos`, or eos_token_id in its config.")
+    limit = probe.member("max_length", 64)
+    if type(model).__module__.startswith("lmcheck.adapters.hf") and not decoding.truncates(model.vocab_size):
+        if (found := _certified(model, decoding.temperature, limit)) is not None:
+            return found
+        caveat = "The logits could not be confirmed to be a final norm and an output layer, so no floor is claimed."
+    else:
+        caveat = "A floor on p(eos) does not survive truncation." * decoding.truncates(model.vocab_size)
+    guarded, start = Guarded(model, probe, recorded=False), probe.member("bos", eos)
+
+    def next_probs(prefix: Sequence[int]) -> Array:
+        ids = np.array([start, *(i + (i >= eos) for i in prefix)])
+        row = np.exp(paths.log_probs(model, paths.full_pass(guarded, ids, slice(-1, None))[0]))
+        if not abs(row.sum() - 1) < 1e-2:
+            raise ValueError(f"after the ids {ids.tolist()} the model's probabilities total {row.sum():.4g}")
+        return np.append(np.delete(row, eos), row[eos])
+
+    next_probs([])
+    roundoff = min(0.5, PLAIN_UNITS * 2 * max(probe.precision.u, guarded.precision.u) * guarded.size)
+    prefixes = 48 if probe.costly else 500
+    found = enumerate_bounds(next_probs, decoding, prefixes=prefixes, max_length=limit - 1, roundoff=roundoff)
+    scope = f"This is about strings that start from id {start}, as the model computes them in floating point."
+    return replace(found, caveats=tuple(filter(None, (caveat, scope))))
+
+
+def _certified(model: Any, temperature: float, limit: int) -> Tightness | None:
+    norm = optional("lmcheck.adapters.hf.head", "hf").final_norm(model)
+    if norm is None:
+        return None
+    head, width = norm.head, len(norm.gain)
+    floor = head.norm_floor(norm.gain, norm.shift, centred=norm.centred, temperature=temperature)
+    centre = "P(g ⊙ d)‖, where P subtracts the mean" if norm.centred else "g ⊙ d‖"
+    changed = f", times the logit scale {head.scale:g}" * (head.scale != 1)
+    changed += f", then soft-capped at {head.softcap}" * bool(head.softcap)
+    reason = (
+        f"The last state is g ⊙ u + b, and the final {'LayerNorm' if norm.centred else 'RMSNorm'} keeps ‖u‖ ≤ √{width}; "
+        f"real inputs confirmed that the logits come from it. With d the row of token y less that of eos (id {head.eos}), "
+        f"Cauchy-Schwarz bounds logit y − logit eos by m(y) = d·b + any bias gap + √{width}·‖{centre}{changed}. "
+        f"Take c = 1 / Σ exp(m(y) / {temperature:g})."
+    )
+    found = from_floor(floor, reason)
+    positions = f"Positions past {limit:,}: a longer string needs a rule, such as a sliding window, that feeds the same head."
+    return replace(found, caveats=(*found.caveats, positions, "Length: a floor this low gives no useful bound on it."))

@@ -1,0 +1,129 @@
+"""Laws as pytest items."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from lmcheck.api import plan
+from lmcheck.core import wording
+from lmcheck.core.errors import UsageError
+from lmcheck.core.results import Result
+from lmcheck.kinds.base import Subject
+from lmcheck.options import declarations, write
+from lmcheck.runner import baselines, cases
+from lmcheck.runner.execution import execute
+from lmcheck.runner.reporting import report_of
+from lmcheck.runner.tasks import DEFAULT_EXAMPLES, Settings, Task
+from lmcheck.views import html, json_report
+
+_KNOWN = pytest.StashKey[baselines.Known]()
+
+
+class AccuracyWarning(UserWarning):
+    """A subject is right for a slightly perturbed input, but less accurate than it could be."""
+
+
+@dataclass
+class Check:
+    """One law, on one subject, in one dtype. The plug-in sets `config`, and collects `result`."""
+
+    task: Task
+    subject: Subject | None
+    overrides: dict[str, Any]
+    config: pytest.Config | None = None
+    result: Result | None = None
+
+    def __call__(self) -> None:
+        __tracebackhide__ = True
+        config, task = self.config, self.task
+        settings = replace(settings_of(config) if config else Settings(), **self.overrides)
+        known = known_failures(config) if config else {}
+        try:
+            result = self.result = cases.saved(execute(replace(task, known=known.get(task.key)), self.subject, settings))
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        recorded = config and config.getoption("lmcheck_update_baseline") and result.evidence
+        if result.status == "expected" or (recorded and result.fails(settings.strict)):
+            pytest.xfail("a known failure, in the baseline")
+        if result.status == "error":
+            raise RuntimeError(wording.block([result]))
+        if result.fails(settings.strict):
+            pytest.fail(wording.block([result]), pytrace=False)
+        if result.stale:
+            warnings.warn(wording.printable(f"{result.title}: the baseline is stale."), stacklevel=2)
+        if result.status == "warned":
+            warnings.warn(AccuracyWarning(wording.block([result])), stacklevel=2)
+        elif result.status != "passed":
+            pytest.skip(wording.printable(f"{result.status}: {result.message}"))
+
+
+def parametrize(*targets: Any, kind: str | None = None, seed: int | None = None, max_examples: int | None = None, **declared: Any) -> Any:
+    """Make one pytest item for each law and dtype of some functions, models or target strings.
+
+    The test takes `check`, and calls it. `kind` and the declarations are as for `lmcheck.check`.
+
+        @lmcheck.parametrize(fused_softmax)
+        def test_conforms(check):
+            check()
+    """
+    if len(targets) == 2 and not isinstance(targets[0], str) and isinstance(targets[1], str):
+        targets, kind = targets[:1], targets[1]
+    overrides = {name: value for name, value in (("seed", seed), ("max_examples", max_examples)) if value is not None}
+    planned = plan([(target, kind, declared) for target in targets or ["lmref"]], Settings())
+    return pytest.mark.parametrize("check", _items(planned, overrides))
+
+
+def parametrize_from_options(metafunc: pytest.Metafunc) -> None:
+    """The items for the targets of --lmcheck, or for the reference."""
+    option = metafunc.config.getoption
+    declared = declarations(option("lmcheck_declare"), option("lmcheck_array"))
+    targets = [(text, option("lmcheck_as"), declared) for text in option("lmcheck") or ["lmref"]]
+    try:
+        metafunc.parametrize("check", _items(plan(targets, settings_of(metafunc.config)), {}))
+    except UsageError as error:
+        raise pytest.Collector.CollectError(wording.printable(str(error))) from None
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    option = config.getoption
+    examples = DEFAULT_EXAMPLES if option("lmcheck_max_examples") is None else option("lmcheck_max_examples")
+    dtypes, laws = option("lmcheck_dtype"), option("lmcheck_law")
+    return Settings(option("lmcheck_seed"), examples, dtypes, laws, option("lmcheck_device"), option("lmcheck_strict"))
+
+
+def known_failures(config: pytest.Config) -> baselines.Known:
+    """A worker has them from the controller, since it may not share its files."""
+    if _KNOWN not in config.stash:
+        sent = getattr(config, "workerinput", {}).get("lmcheck_baseline")
+        path, updating = config.getoption("lmcheck_baseline"), config.getoption("lmcheck_update_baseline")
+        config.stash[_KNOWN] = baselines.load(path and Path(path), updating=updating) if sent is None else baselines.keyed(sent)
+    return config.stash[_KNOWN]
+
+
+def _items(planned: list[tuple[Task, Subject | None]], overrides: dict[str, Any]) -> list[Any]:
+    return [
+        pytest.param(Check(task, subject, overrides), id="-".join(filter(None, (task.name, task.law, task.dtype))))
+        for task, subject in planned
+    ]
+
+
+def conclude(config: pytest.Config, received: list[dict[str, Any]]) -> tuple[list[str], int]:
+    """On the controller: save the cases, update the baseline and write the reports. Gives lines to print, and a status."""
+    option, settings = config.getoption, settings_of(config)
+    results = [cases.saved(Result(**fields | {"details": tuple(map(tuple, fields["details"]))})) for fields in received]
+    try:
+        if option("lmcheck_update_baseline"):
+            results = baselines.update(Path(option("lmcheck_baseline")), results, strict=settings.strict)
+        report = report_of(results, settings)
+        for destination, view in ((option("lmcheck_json"), json_report), (option("lmcheck_html"), html)):
+            if destination:
+                write(destination, view.render(report))
+    except UsageError as error:
+        return [str(error)], 2
+    # Selecting a few items by hand may leave a subject with nothing but skips, which is no fault.
+    selected = option("keyword") or option("lmcheck_law") or any("::" in argument for argument in config.args)
+    broken = report.counts["error"] or (report.unchecked and not selected)
+    return [*map(wording.printable, wording.remarks(report)), wording.summary(report)], 2 if broken else 0

@@ -1,0 +1,107 @@
+"""The HTML report: one page, with no script and nothing to fetch."""
+
+import math
+from collections.abc import Iterable, Iterator
+from html import escape
+from typing import Any
+
+from lmcheck.core import wording
+from lmcheck.core.results import Report, Result
+
+_MARKS = {"passed": "✓", "warned": "!", "failed": "✗", "expected": "x", "skipped": "–", "inconclusive": "?", "error": "E"}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2rem; border-bottom: 1px solid #d0d7de } h3 { font-size: 1rem; margin: 0; overflow-wrap: anywhere }
+.count { display: inline-block; padding: .1rem .6rem; margin: 0 .3rem .3rem 0; border-radius: 1rem }
+.passed { background: #d7f3de; fill: #1a7f37 } .failed, .error { background: #ffd8d5; fill: #cf222e }
+.warned, .inconclusive { background: #fff1b8; fill: #bf8700 } .expected { background: #d9ecff; fill: #0969da }
+.skipped { background: #f0f2f4; color: #57606a } .grid { overflow-x: auto; margin: 1rem 0 }
+table { border-collapse: collapse; font-size: .85rem } td, th { border: 1px solid #d0d7de; padding: .15rem .5rem }
+td { text-align: center } th { font-weight: 500 } tbody th { text-align: left } td a { color: inherit; display: block }
+section { border: 1px solid #d0d7de; border-radius: 6px; margin: 1rem 0; overflow: hidden }
+section h3, section p, dl { padding: .4rem .8rem; margin: 0 } small { color: #57606a }
+dl { display: grid; grid-template-columns: 5rem 1fr; gap: .1rem .8rem } dt { color: #57606a }
+dd { margin: 0; font: .85rem/1.6 ui-monospace, monospace; overflow-wrap: anywhere }
+svg { width: 100%; font-size: 12px } line { stroke: #d0d7de } line.limit { stroke: #cf222e }
+"""
+_LEFT, _WIDTH, _ROW, _DECADES = 330, 700, 20, (-4, 3)
+
+
+def render(report: Report) -> str:
+    groups = wording.causes(report.results) + [[r] for r in report.results if r.status == "expected"]
+    anchors = {id(result): f"finding-{n}" for n, group in enumerate(groups) for result in group}
+    counts = "".join(f'<span class="count {s}">{_MARKS[s]} {n} {s}</span>' for s, n in report.counts.items())
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f"<title>lmcheck report</title><style>{_STYLE}</style>",
+        f"<h1>lmcheck: {'ok' if report.ok else 'not ok'}</h1><p>{counts}</p>",
+        f"<p><small>Seed {report.seed}. {_text(versions)}</small></p>",
+        *(f"<p>{_text(remark)}</p>" for remark in wording.remarks(report)),
+        "<h2>Findings</h2>" * bool(groups),
+        *(_finding(group, anchors[id(group[0])]) for group in groups),
+        "<h2>Worst error over budget</h2><p>One dot for each law and dtype. Right of the red line, rounding cannot explain the error.</p>",
+        *_plot(report.results),
+        "<h2>Laws by subject and dtype</h2>",
+        *(_grid([r for r in report.results if r.kind == kind], anchors) for kind in _distinct(r.kind for r in report.results)),
+    ]
+    return "\n".join(parts) + "\n</html>\n"
+
+
+def _finding(group: list[Result], anchor: str) -> str:
+    first = group[0]
+    rows = "".join(f"<dt>{_text(k)}</dt><dd>{_text(v)}</dd>" for k, v in wording.facts(first) + wording.commands(first))
+    heading = f'<h3 class="{first.status}">{first.status.upper()} {_text(first.title)}</h3>'
+    return f'<section id="{anchor}">{heading}<p>{_text(first.statement)} <small>{_text(wording.also(group))}</small></p><dl>{rows}</dl></section>'
+
+
+def _grid(results: list[Result], anchors: dict[int, str]) -> str:
+    cells = {(r.law, r.subject, r.dtype): r for r in results}
+    subjects = {s: _distinct(r.dtype or "" for r in results if r.subject == s) for s in _distinct(r.subject for r in results)}
+
+    def cell(result: Result | None) -> str:
+        if result is None:
+            return "<td></td>"
+        mark = f'<a href="#{anchors[id(result)]}">{_MARKS[result.status]}</a>' if id(result) in anchors else _MARKS[result.status]
+        detail = result.message if result.status == "skipped" else f"{result.examples} examples"
+        return f'<td class="{result.status}" title="{result.status}: {_text(detail or "")}">{mark}</td>'
+
+    names = "".join(f'<th colspan="{len(dtypes)}">{_text(s or "theory")}</th>' for s, dtypes in subjects.items())
+    dtypes = "".join(f"<th>{_text(dtype)}</th>" for each in subjects.values() for dtype in each)
+    body = "".join(
+        f"<tr><th>{law}</th>{''.join(cell(cells.get((law, s, d or None))) for s in subjects for d in subjects[s])}</tr>"
+        for law in _distinct(r.law for r in results)
+    )
+    return f'<div class="grid"><table><thead><tr><th rowspan="2"></th>{names}</tr><tr>{dtypes}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+def _plot(results: list[Result]) -> Iterator[str]:
+    measured = [r for r in results if r.worst_ratio is not None]
+    rows = {subject: _ROW * (n + 1) for n, subject in enumerate(_distinct(r.subject for r in measured))}
+    bottom, (low, high) = _ROW * (len(rows) + 1), _DECADES
+
+    def x(decade: float) -> float:
+        return round(_LEFT + _WIDTH * (min(max(decade, low), high) - low) / (high - low), 1)
+
+    yield f'<svg viewBox="0 0 {_LEFT + _WIDTH + 40} {bottom + 44}" role="img" aria-label="Worst error over budget">'
+    for decade in range(low, high + 1):
+        label = {low: "≤ ", high: "≥ "}.get(decade, "") + f"{10.0**decade:g}"
+        yield f'<line x1="{x(decade)}" x2="{x(decade)}" y1="4" y2="{bottom}" class="{"limit" * (decade == 0)}"/>'
+        yield f'<text x="{x(decade)}" y="{bottom + 16}" text-anchor="middle">{label}</text>'
+    yield f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 36}" text-anchor="middle">worst error ÷ what rounding allows</text>'
+    for subject, y in rows.items():
+        yield f'<text x="{_LEFT - 14}" y="{y + 4}" text-anchor="end">{_text((subject or "theory")[-46:])}</text>'
+    for result in measured:
+        centre = f'cx="{x(math.log10(result.worst_ratio or 1e-9))}" cy="{rows[result.subject]}"'
+        title = f"<title>{_text(result.title)}: {result.worst_ratio:.2g}</title>"
+        yield f'<circle {centre} r="4.5" opacity=".55" class="{result.status}">{title}</circle>'
+    yield "</svg>"
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def _text(value: str) -> str:
+    return escape(wording.printable(value))

@@ -1,0 +1,42 @@
+"""The JUnit XML report."""
+
+from collections import Counter
+from xml.etree import ElementTree
+
+from lmcheck.core import wording
+from lmcheck.core.results import Report, Result
+
+_ELEMENTS = {"error": "error", "skipped": "skipped", "inconclusive": "skipped", "expected": "skipped"}
+
+
+def render(report: Report) -> str:
+    suite = ElementTree.Element("testsuite", name="lmcheck")
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in {"seed": report.seed, **report.counts}.items():
+        ElementTree.SubElement(properties, "property", name=name, value=str(value))
+    for result in report.results:
+        suite.append(_case(result, report.strict))
+    for subject in report.unchecked:
+        case = ElementTree.SubElement(suite, "testcase", classname=wording.printable(subject), name="checked")
+        ElementTree.SubElement(case, "error", message="Nothing was checked on this subject.")
+    tags = Counter(element.tag for element in suite.iter())
+    for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(tags[tag]))
+    suites = ElementTree.Element("testsuites", suite.attrib)
+    suites.append(suite)
+    ElementTree.indent(suites)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(suites, "unicode")}\n'
+
+
+def _case(result: Result, strict: bool) -> ElementTree.Element:
+    name = f"{result.law}[{result.dtype}]" if result.dtype else result.law
+    case = ElementTree.Element("testcase", classname=wording.printable(result.subject or "theory"), name=name)
+    tag = "failure" if result.fails(strict) else _ELEMENTS.get(result.status)
+    if tag is not None:
+        message = f"{result.status}: {result.diagnosis or (result.message or '').rpartition(chr(10))[2]}"
+        kind = "pytest.xfail" if result.status == "expected" else result.status
+        outcome = ElementTree.SubElement(case, tag, message=wording.printable(message), type=kind)
+        outcome.text = wording.block([result]) if result.details else None
+    elif result.status == "warned":
+        ElementTree.SubElement(case, "system-out").text = wording.block([result])
+    return case

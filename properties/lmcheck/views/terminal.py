@@ -1,0 +1,75 @@
+"""Results in a terminal. Text goes through `rich.text.Text`, so none of it is read as markup."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from lmcheck.core import wording
+from lmcheck.core.results import STATUSES, Report, Result
+from lmcheck.core.wording import printable
+
+_COLOURS = {"passed": "green", "warned": "yellow", "failed": "red", "expected": "cyan", "inconclusive": "yellow", "error": "magenta"}
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[Result], None]]:
+    """A bar on standard error, if that is a terminal."""
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda result: bar.update(task, advance=1, description=printable(result.title)[-60:])
+
+
+def show(report: Report, console: Console) -> None:
+    for group in wording.causes(report.results):
+        text = Text(wording.block(group))
+        text.stylize(f"bold {_COLOURS[group[0].status]}", 0, len(group[0].status))
+        console.print(text, end="\n\n", soft_wrap=True)
+    console.print(_table(report))
+    for line in (*_skips(report), *_measures(report), *wording.remarks(report)):
+        console.print(Text(printable(line)), soft_wrap=True)
+    console.print(Text(f"\n{wording.summary(report)}", "bold green" if report.ok else "bold red"), soft_wrap=True)
+
+
+def _table(report: Report) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("subject", overflow="fold")
+    table.add_column("dtype")
+    shown = [status for status in STATUSES if report.counts[status]]
+    for heading in (*shown, "worst pass"):
+        table.add_column(heading, justify="right")
+    for (subject, dtype), group in groupby(report.results, lambda r: (r.subject, r.dtype)):
+        results = list(group)
+        counts = Counter(result.status for result in results)
+        ratios = [r.worst_ratio for r in results if r.status == "passed" and r.worst_ratio is not None]
+        cells = [Text(str(counts[status] or ""), _COLOURS.get(status, "dim")) for status in shown]
+        table.add_row(Text(printable(subject or "theory")), dtype or "", *cells, f"{max(ratios):.0%}" if ratios else "")
+    return table
+
+
+def _skips(report: Report) -> Iterator[str]:
+    reasons: dict[str, dict[str, None]] = {}
+    for result in report.results:
+        if result.status == "skipped":
+            reasons.setdefault(result.message or "", {})[result.law.partition("/")[2]] = None
+    yield ""
+    for reason, laws in reasons.items():
+        yield f"Skipped {', '.join(list(laws)[:4])}{', …' * (len(laws) > 4)}: {reason}."
+
+
+def _measures(report: Report) -> Iterator[str]:
+    for result in report.results:
+        if figures := result.measures:
+            first = figures["first_divergence"]
+            yield f"largest gap      {figures['largest_gap']:.3g} nats, over {figures['positions']:,} positions"
+            yield f"KL(A‖B)          {figures['mean_kl']:.3g} nats on average, {figures['largest_kl']:.3g} at most"
+            yield f"same top token   {figures['top_token_agreement']:.1%}"
+            yield f"first diverges   {'nowhere' if first is None else f'at position {first}'}"
