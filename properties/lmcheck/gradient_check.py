@@ -54,24 +54,36 @@ def check_gradient(loss_and_grad: LossAndGradients, params: Mapping[str, Any], *
         raise UsageError("params must be a dict that holds at least one array of floats.")
     with quietly():
         checker = _Checker(loss_and_grad, point, np.random.default_rng(seed))
-        results = [checker.result(name) for name, tensor in point.items() if is_floating(tensor) and tensor.size]
+        results = [
+            checker.result(name) for name, tensor in point.items() if is_floating(tensor) and tensor.size
+        ]
     return report_of(results, Settings(seed))
 
 
 class _Checker:
-    def __init__(self, function: LossAndGradients, point: dict[str, Array], generator: np.random.Generator) -> None:
+    def __init__(
+        self, function: LossAndGradients, point: dict[str, Array], generator: np.random.Generator
+    ) -> None:
         self.function, self.point, self.generator = function, point, generator
         loss, gradients = self._call(point)
         self.loss, self.gradients = float(loss), {name: np.array(value) for name, value in gradients.items()}
         if not np.isfinite(self.loss):
-            raise UsageError(f"The loss is {self.loss} at these params, so it has no gradient. Check a point where it is finite.")
-        self.u = max(precision_of(array).u for array in (np.asarray(loss), *filter(is_floating, point.values())))
+            raise UsageError(
+                f"The loss is {self.loss} at these params, so it has no gradient. Check a point where it is finite."
+            )
+        self.u = max(
+            precision_of(array).u for array in (np.asarray(loss), *filter(is_floating, point.values()))
+        )
         self.jitter = abs(float(self._call(point)[0]) - self.loss)
 
     def result(self, name: str) -> Result:
         tensor, gradient = self.point[name], self.gradients.get(name)
         if gradient is None or gradient.shape != tensor.shape:
-            found = "no gradient" if gradient is None else f"a gradient of shape {gradient.shape}, not {tensor.shape}"
+            found = (
+                "no gradient"
+                if gradient is None
+                else f"a gradient of shape {gradient.shape}, not {tensor.shape}"
+            )
             return self._result(name, "failed", None, f"{name} has {found}")
         if not np.isfinite(gradient.astype(np.float64)).all():
             return self._result(name, "failed", None, f"the gradient for {name} is not finite")
@@ -83,11 +95,15 @@ class _Checker:
             claimed, measured = telling_apart(worst.claimed, worst.measured)
             found = f"the gradient for {name} gives a slope of {claimed} along a direction in which the loss has {measured}"
             return self._result(name, "failed", worst.ratio, f"{found} ± {MARGIN * worst.error:.1g}")
-        if any(slope.telling or slope.measured == slope.claimed == 0 for slope in slopes) or self._stationary(slopes):
+        if any(slope.telling or slope.measured == slope.claimed == 0 for slope in slopes) or self._stationary(
+            slopes
+        ):
             return self._result(name, "passed", worst.ratio, None)
         kink = f"the loss has a kink in {name} here, or is not repeatable; try a point nearby"
         coarse = f"rounding hides the slope in {name}; compute the loss in float64"
-        return self._result(name, "inconclusive", worst.ratio, kink if any(s.rough for s in slopes) else coarse)
+        return self._result(
+            name, "inconclusive", worst.ratio, kink if any(s.rough for s in slopes) else coarse
+        )
 
     def _stationary(self, slopes: list[_Slope]) -> bool:
         """A gradient that is 0 has no relative error, so it is held to the size of the loss instead."""
@@ -134,7 +150,9 @@ class _Checker:
             loss, gradients = answer
             float(loss), gradients.items()
         except (TypeError, ValueError, AttributeError) as error:
-            raise UsageError(f"The function must return (a number, a dict of gradients): {one_line(error)}.") from None
+            raise UsageError(
+                f"The function must return (a number, a dict of gradients): {one_line(error)}."
+            ) from None
         return loss, gradients
 
     def _result(self, name: str, status: Status, ratio: float | None, found: str | None) -> Result:

@@ -9,10 +9,20 @@ from typing import Any
 import pytest
 
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "": {"action": "append", "default": [], "metavar": "TARGET", "help": "what `pytest properties/` checks (lmref)"},
+    "": {
+        "action": "append",
+        "default": [],
+        "metavar": "TARGET",
+        "help": "what `pytest properties/` checks (lmref)",
+    },
     "-as": {"metavar": "KIND", "help": "the kind of an undecorated FILE.py:NAME"},
     "-array": {"metavar": "LIBRARY", "help": "its arrays: numpy, torch or jax"},
-    "-declare": {"action": "append", "default": [], "metavar": "KEY=VALUE", "help": "a convention that it follows"},
+    "-declare": {
+        "action": "append",
+        "default": [],
+        "metavar": "KEY=VALUE",
+        "help": "a convention that it follows",
+    },
     "-dtype": {"action": "append", "default": [], "metavar": "DTYPE", "help": "check this dtype only"},
     "-law": {"action": "append", "default": [], "metavar": "GLOB", "help": "check these laws only"},
     "-device": {"metavar": "DEVICE", "help": "the device of torch and JAX subjects"},
@@ -33,7 +43,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if any(config.getoption(f"lmcheck_{name}") for name in ("baseline", "update_baseline", "declare", "dtype", "law")):
+    if any(
+        config.getoption(f"lmcheck_{name}")
+        for name in ("baseline", "update_baseline", "declare", "dtype", "law")
+    ):
         from lmcheck import UsageError, options, testing
 
         try:
@@ -80,7 +93,9 @@ class _Collector:
             return
         from lmcheck import testing
 
-        self.lines, status = testing.conclude(self.config, [json.loads(self.received[key]) for key in sorted(self.received)])
+        self.lines, status = testing.conclude(
+            self.config, [json.loads(self.received[key]) for key in sorted(self.received)]
+        )
         session.exitstatus = max(session.exitstatus, status)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

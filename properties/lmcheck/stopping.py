@@ -81,12 +81,16 @@ def _model_of(target: Any, device: str | None) -> Any:
 
 def _of_members(made: Any, decoding: Decoding) -> Tightness:
     if hasattr(made, "mask_id"):
-        raise UsageError("A masked model generates no strings, so it has no stopping probability. Give a causal model.")
+        raise UsageError(
+            "A masked model generates no strings, so it has no stopping probability. Give a causal model."
+        )
     probe = Model(declare(lambda: made, LM, {}), FLOAT64, Bridge())
     probe.prepare()
     model, eos = probe.model, probe.member("eos")
     if eos is None or not 0 <= eos < model.vocab_size:
-        raise UsageError("The model has no eos id, so nothing can end its strings. Set `eos`, or eos_token_id in its config.")
+        raise UsageError(
+            "The model has no eos id, so nothing can end its strings. Set `eos`, or eos_token_id in its config."
+        )
     limit = probe.member("max_length", 64)
     if type(model).__module__.startswith("lmcheck.adapters.hf") and not decoding.truncates(model.vocab_size):
         if (found := _certified(model, decoding.temperature, limit)) is not None:
@@ -128,4 +132,6 @@ def _certified(model: Any, temperature: float, limit: int) -> Tightness | None:
     )
     found = from_floor(floor, reason)
     positions = f"Positions past {limit:,}: a longer string needs a rule, such as a sliding window, that feeds the same head."
-    return replace(found, caveats=(*found.caveats, positions, "Length: a floor this low gives no useful bound on it."))
+    return replace(
+        found, caveats=(*found.caveats, positions, "Length: a floor this low gives no useful bound on it.")
+    )

@@ -42,7 +42,9 @@ class Check:
         settings = replace(settings_of(config) if config else Settings(), **self.overrides)
         known = known_failures(config) if config else {}
         try:
-            result = self.result = cases.saved(execute(replace(task, known=known.get(task.key)), self.subject, settings))
+            result = self.result = cases.saved(
+                execute(replace(task, known=known.get(task.key)), self.subject, settings)
+            )
         except UsageError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         recorded = config and config.getoption("lmcheck_update_baseline") and result.evidence
@@ -60,7 +62,13 @@ class Check:
             pytest.skip(wording.printable(f"{result.status}: {result.message}"))
 
 
-def parametrize(*targets: Any, kind: str | None = None, seed: int | None = None, max_examples: int | None = None, **declared: Any) -> Any:
+def parametrize(
+    *targets: Any,
+    kind: str | None = None,
+    seed: int | None = None,
+    max_examples: int | None = None,
+    **declared: Any,
+) -> Any:
     """Make one pytest item for each law and dtype of some functions, models or target strings.
 
     The test takes `check`, and calls it. `kind` and the declarations are as for `lmcheck.check`.
@@ -71,7 +79,9 @@ def parametrize(*targets: Any, kind: str | None = None, seed: int | None = None,
     """
     if len(targets) == 2 and not isinstance(targets[0], str) and isinstance(targets[1], str):
         targets, kind = targets[:1], targets[1]
-    overrides = {name: value for name, value in (("seed", seed), ("max_examples", max_examples)) if value is not None}
+    overrides = {
+        name: value for name, value in (("seed", seed), ("max_examples", max_examples)) if value is not None
+    }
     planned = plan([(target, kind, declared) for target in targets or ["lmref"]], Settings())
     return pytest.mark.parametrize("check", _items(planned, overrides))
 
@@ -91,7 +101,9 @@ def settings_of(config: pytest.Config) -> Settings:
     option = config.getoption
     examples = DEFAULT_EXAMPLES if option("lmcheck_max_examples") is None else option("lmcheck_max_examples")
     dtypes, laws = option("lmcheck_dtype"), option("lmcheck_law")
-    return Settings(option("lmcheck_seed"), examples, dtypes, laws, option("lmcheck_device"), option("lmcheck_strict"))
+    return Settings(
+        option("lmcheck_seed"), examples, dtypes, laws, option("lmcheck_device"), option("lmcheck_strict")
+    )
 
 
 def known_failures(config: pytest.Config) -> baselines.Known:
@@ -99,13 +111,17 @@ def known_failures(config: pytest.Config) -> baselines.Known:
     if _KNOWN not in config.stash:
         sent = getattr(config, "workerinput", {}).get("lmcheck_baseline")
         path, updating = config.getoption("lmcheck_baseline"), config.getoption("lmcheck_update_baseline")
-        config.stash[_KNOWN] = baselines.load(path and Path(path), updating=updating) if sent is None else baselines.keyed(sent)
+        config.stash[_KNOWN] = (
+            baselines.load(path and Path(path), updating=updating) if sent is None else baselines.keyed(sent)
+        )
     return config.stash[_KNOWN]
 
 
 def _items(planned: list[tuple[Task, Subject | None]], overrides: dict[str, Any]) -> list[Any]:
     return [
-        pytest.param(Check(task, subject, overrides), id="-".join(filter(None, (task.name, task.law, task.dtype))))
+        pytest.param(
+            Check(task, subject, overrides), id="-".join(filter(None, (task.name, task.law, task.dtype)))
+        )
         for task, subject in planned
     ]
 
@@ -113,7 +129,10 @@ def _items(planned: list[tuple[Task, Subject | None]], overrides: dict[str, Any]
 def conclude(config: pytest.Config, received: list[dict[str, Any]]) -> tuple[list[str], int]:
     """On the controller: save the cases, update the baseline and write the reports. Gives lines to print, and a status."""
     option, settings = config.getoption, settings_of(config)
-    results = [cases.saved(Result(**fields | {"details": tuple(map(tuple, fields["details"]))})) for fields in received]
+    results = [
+        cases.saved(Result(**fields | {"details": tuple(map(tuple, fields["details"]))}))
+        for fields in received
+    ]
     try:
         if option("lmcheck_update_baseline"):
             results = baselines.update(Path(option("lmcheck_baseline")), results, strict=settings.strict)

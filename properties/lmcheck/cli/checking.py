@@ -20,12 +20,21 @@ def _stacked(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 _naming = _stacked(
     click.option("--as", "kind", metavar="KIND", help="The kind of an undecorated FILE.py:NAME."),
     click.option("--array", metavar="LIBRARY", help="The arrays that it takes: numpy, torch or jax."),
-    click.option("--declare", multiple=True, metavar="KEY=VALUE", help="A convention that it follows. Repeatable."),
+    click.option(
+        "--declare", multiple=True, metavar="KEY=VALUE", help="A convention that it follows. Repeatable."
+    ),
 )
 _running = _stacked(
     _device,
     click.option("--strict", is_flag=True, help="Count warned and inconclusive as failures."),
-    click.option("--timeout", type=click.FloatRange(0, 10**6, min_open=True), default=120.0, show_default=True, metavar="SECONDS", help="For one call of a subject."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, 10**6, min_open=True),
+        default=120.0,
+        show_default=True,
+        metavar="SECONDS",
+        help="For one call of a subject.",
+    ),
     json_option,
     click.option("--junit", "junit_file", type=_FILE, help="Write JUnit XML here."),
     click.option("--html", "html_file", type=_FILE, help="Write a self-contained page here."),
@@ -38,12 +47,30 @@ _running = _stacked(
 @click.option("--dtype", "dtypes", multiple=True, metavar="DTYPE", help="Check this dtype. Repeatable.")
 @click.option("--law", "laws", multiple=True, metavar="GLOB", help="Check only these laws. Repeatable.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The seed of the random search.")
-@click.option("--max-examples", type=click.IntRange(1), metavar="N", help="Random inputs for each main law.  [default: 40]")
-@click.option("--workers", type=click.IntRange(1, 256), default=1, show_default=True, metavar="N", help="Worker processes.")
-@click.option("--baseline", type=click.Path(dir_okay=False, path_type=Path), help="Known failures, which become `expected`.")
+@click.option(
+    "--max-examples",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Random inputs for each main law.  [default: 40]",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Worker processes.",
+)
+@click.option(
+    "--baseline",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Known failures, which become `expected`.",
+)
 @click.option("--update-baseline", is_flag=True, help="Record this run's failures in the baseline.")
 @_running
-def run(targets: tuple[str, ...], kind: str | None, array: str | None, declare: tuple[str, ...], **options: Any) -> None:
+def run(
+    targets: tuple[str, ...], kind: str | None, array: str | None, declare: tuple[str, ...], **options: Any
+) -> None:
     """Check targets against every law of their kinds.
 
     \b
@@ -64,11 +91,15 @@ def run(targets: tuple[str, ...], kind: str | None, array: str | None, declare: 
 @click.command()
 @click.argument("reference", metavar="A")
 @click.argument("other", metavar="B")
-@click.option("--tolerance", type=click.FloatRange(0), metavar="NATS", help="For a copy that is meant to be lossy.")
+@click.option(
+    "--tolerance", type=click.FloatRange(0), metavar="NATS", help="For a copy that is meant to be lossy."
+)
 @click.option("--declare", multiple=True, metavar="length_cap=N", help="The longest input to try.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The seed of the ids.")
 @_running
-def diff(reference: str, other: str, tolerance: float | None, declare: tuple[str, ...], **options: Any) -> None:
+def diff(
+    reference: str, other: str, tolerance: float | None, declare: tuple[str, ...], **options: Any
+) -> None:
     """Compare B, a port or a quantised copy, with the model A on the same ids."""
     from lmcheck.adapters.targets import Target
     from lmcheck.cli.session import Session
@@ -84,7 +115,15 @@ def diff(reference: str, other: str, tolerance: float | None, declare: tuple[str
 @click.option("--script", is_flag=True, help="Print a program that shows the fault without lmcheck.")
 @_naming
 @_running
-def replay(files: tuple[Path, ...], target: str | None, script: bool, kind: str | None, array: str | None, declare: tuple[str, ...], **options: Any) -> None:
+def replay(
+    files: tuple[Path, ...],
+    target: str | None,
+    script: bool,
+    kind: str | None,
+    array: str | None,
+    declare: tuple[str, ...],
+    **options: Any,
+) -> None:
     """Run saved failures again. This imports the target that a case names."""
     from lmcheck.adapters.targets import Target
     from lmcheck.cli.session import Session

@@ -18,14 +18,22 @@ def laws(kind: str | None, json_file: str | None) -> None:
 
     kinds = [kind_named(kind)] if kind else list(KINDS.values())
     if json_file:
-        listed = [{"id": w.id, "kind": k.name, "claim": w.claim, "statement": w.statement} for k in kinds for w in laws_of(k)]
-        calls = [{"name": k.name, "signature": k.signature, "declarations": list(k.declarations)} for k in kinds]
+        listed = [
+            {"id": w.id, "kind": k.name, "claim": w.claim, "statement": w.statement}
+            for k in kinds
+            for w in laws_of(k)
+        ]
+        calls = [
+            {"name": k.name, "signature": k.signature, "declarations": list(k.declarations)} for k in kinds
+        ]
         _write_json(json_file, kinds=calls, laws=listed)
     for each in kinds if json_file != "-" else ():
         click.secho(f"{each.name}    {each.signature}" if each.claim else each.name, bold=True)
         _entry("", each.definition, 0)
         for name, rule in each.declarations.items():
-            _entry(f"declare {name}", rule.meaning + (f"; {rule.default!r} by default" if rule.default else ""))
+            _entry(
+                f"declare {name}", rule.meaning + (f"; {rule.default!r} by default" if rule.default else "")
+            )
         for law in laws_of(each):
             _entry(law.id, law.statement + (f" Needs {', '.join(law.needs)}." if law.needs else ""))
         click.echo()
@@ -59,7 +67,11 @@ def explain(name: str) -> None:
 
 def _entry(label: str, words: str, width: int = 44) -> None:
     indent = f"  {label:<{width}}" + " " * (len(label) >= width > 0)
-    click.echo(textwrap.fill(words, 110, initial_indent=indent, subsequent_indent=" " * (width + 2), break_on_hyphens=False))
+    click.echo(
+        textwrap.fill(
+            words, 110, initial_indent=indent, subsequent_indent=" " * (width + 2), break_on_hyphens=False
+        )
+    )
 
 
 def _write_json(destination: str, **content: Any) -> None:

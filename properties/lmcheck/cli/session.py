@@ -57,7 +57,9 @@ class Session:
         if self.device is None and devices[0] != "cpu":
             self.settings = replace(self.settings, device=devices[0])
         with Workers(1, self.timeout) as workers:
-            tasks = [t for path in files for t in workers.call(str(path), replay_tasks, path, other, self.settings)]
+            tasks = [
+                t for path in files for t in workers.call(str(path), replay_tasks, path, other, self.settings)
+            ]
             if script:
                 if len(tasks) > 1:
                     raise UsageError("--script shows one failure of one subject. Give it one case.")

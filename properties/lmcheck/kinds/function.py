@@ -282,7 +282,9 @@ def _varied(arrays: int, choices: Choices, recipe: Recipe, seed: int) -> Recipe:
         layouts=tuple(pick.choice(LAYOUTS) if pick.random() < 0.5 else "contiguous" for _ in range(arrays)),
         partner=pick.choice(PARTNERS),
         ragged=pick.random() < 0.5,
-        settings=tuple((name, pick.choice(values[1:])) for name, values in choices.items() if pick.random() < 0.5),
+        settings=tuple(
+            (name, pick.choice(values[1:])) for name, values in choices.items() if pick.random() < 0.5
+        ),
     )
 
 

@@ -40,7 +40,13 @@ def same_scores(pair: Diff, strings: list[Array]) -> Comparison:
     for ids in strings:
         a, b = pair.model.logits(ids), pair.model.other_logits(ids)
         log_a, log_b = (np.maximum(paths.log_probs(pair.model, rows), -1000) for rows in (a, b))
-        figures.append([np.abs(log_a - log_b).max(-1), (np.exp(log_a) * (log_a - log_b)).sum(-1), a.argmax(-1) == b.argmax(-1)])
+        figures.append(
+            [
+                np.abs(log_a - log_b).max(-1),
+                (np.exp(log_a) * (log_a - log_b)).sum(-1),
+                a.argmax(-1) == b.argmax(-1),
+            ]
+        )
         comparisons.append(pair.same(path(other_pass, ids), path(paths.full_pass, ids)))
         pair.calls.clear()
     gaps, divergences, agreements = (np.concatenate(column) for column in zip(*figures, strict=True))
@@ -57,5 +63,9 @@ def same_scores(pair: Diff, strings: list[Array]) -> Comparison:
     }
     if worst.verdict == "passed":
         return worst
-    shown = (("on", f"ids {strings[first][:17].tolist()}"), *pair.glosses({"ids": strings[first]}), comparisons[first].lines[-1])
+    shown = (
+        ("on", f"ids {strings[first][:17].tolist()}"),
+        *pair.glosses({"ids": strings[first]}),
+        comparisons[first].lines[-1],
+    )
     return replace(worst, lines=shown, witness=None)

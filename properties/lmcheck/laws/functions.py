@@ -36,7 +36,9 @@ def matches_reference(f: Function, **call: Any) -> Comparison:
 
 def _small(recipe: Recipe) -> Recipe:
     steps = tuple((name, min(value, 5) if name == "steps" else value) for name, value in recipe.settings)
-    return replace(recipe, rows=tuple(min(n, 2) for n in recipe.rows), width=min(recipe.width, 5), settings=steps)
+    return replace(
+        recipe, rows=tuple(min(n, 2) for n in recipe.rows), width=min(recipe.width, 5), settings=steps
+    )
 
 
 @law(*FUNCTIONS, given=from_recipes(adjust=_small, every_setting=True))

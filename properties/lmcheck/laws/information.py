@@ -85,10 +85,14 @@ def _copies(probe: Function) -> Source:
 
 
 @law(CROSS_ENTROPY, PERPLEXITY, given=_copies, claim="sgd.minibatch")
-def batch_size_independent(f: Function, logits: Array, targets: Array, copies: int, **options: Any) -> Comparison:
+def batch_size_independent(
+    f: Function, logits: Array, targets: Array, copies: int, **options: Any
+) -> Comparison:
     """A mean is the same for a batch as for many copies of it."""
     once = f(logits, targets, **options)
-    return agree(f(*(np.repeat(array, copies, 0) for array in (logits, targets)), **options), once, "for one copy")
+    return agree(
+        f(*(np.repeat(array, copies, 0) for array in (logits, targets)), **options), once, "for one copy"
+    )
 
 
 @law(CROSS_ENTROPY, given=calls, needs=("reduction",))

@@ -152,6 +152,8 @@ def _failure(
     expected: float,
     allowed: float,
 ) -> Comparison:
-    code = f"{draws.code}\ngot = {statistic.__name__}(draws, *arguments).mean()\nexpected = {float(expected)!r}"
+    code = (
+        f"{draws.code}\ngot = {statistic.__name__}(draws, *arguments).mean()\nexpected = {float(expected)!r}"
+    )
     witness = Witness(code, draws.inputs | {"arguments": list(arguments)}, allowed, (statistic,))
     return Comparison("failed", ratio, (("found", words),), witness=witness)

@@ -29,7 +29,9 @@ def load(path: Path | None, *, updating: bool = False) -> Known:
     failures = cases.read_json(path, "baseline").get("failures")
     if not isinstance(failures, list):
         raise UsageError(f"{path} has no list of failures, so it is not a baseline. Check the path.")
-    return keyed(cases.validated(case, f"Entry {n} of the baseline {path}") for n, case in enumerate(failures, 1))
+    return keyed(
+        cases.validated(case, f"Entry {n} of the baseline {path}") for n, case in enumerate(failures, 1)
+    )
 
 
 def keyed(failures: Iterable[Case]) -> Known:

@@ -25,7 +25,10 @@ class Bundle:
 
     def source(self, used_by: str) -> str:
         modules = list(dict.fromkeys(module for module, _ in self._statements))
-        ordered = [self._statements[key] for key in sorted(self._statements, key=lambda k: (modules.index(k[0]), k[1]))]
+        ordered = [
+            self._statements[key]
+            for key in sorted(self._statements, key=lambda k: (modules.index(k[0]), k[1]))
+        ]
         while self._drop_unused_methods(used_by + "\n".join(map(ast.unparse, ordered))):
             pass
         imports = dict.fromkeys(ast.unparse(s) for s in ordered if isinstance(s, ast.Import | ast.ImportFrom))
@@ -41,7 +44,10 @@ class Bundle:
         for place, statement in enumerate(self._trees[module.__name__].body):
             if name not in _bound(statement):
                 continue
-            if isinstance(statement, ast.ImportFrom) and (statement.module or "").partition(".")[0] == "lmcheck":
+            if (
+                isinstance(statement, ast.ImportFrom)
+                and (statement.module or "").partition(".")[0] == "lmcheck"
+            ):
                 self._need(importlib.import_module(statement.module or ""), name)
                 continue
             for needed in _names(statement):
@@ -56,7 +62,9 @@ class Bundle:
             kept = [
                 s
                 for s in cls.body
-                if not isinstance(s, ast.FunctionDef) or s.name.startswith("__") or re.search(rf"\.{s.name}\b", text)
+                if not isinstance(s, ast.FunctionDef)
+                or s.name.startswith("__")
+                or re.search(rf"\.{s.name}\b", text)
             ]
             dropped |= len(kept) < len(cls.body)
             cls.body = kept or [ast.Pass()]
@@ -108,4 +116,9 @@ def _bound(statement: ast.stmt) -> list[str]:
         return _names(statement.value.func) if isinstance(statement.value, ast.Call) else []
     if "__name__" in _names(statement):
         return []
-    return [name for child in ast.walk(statement) if child is not statement and isinstance(child, ast.stmt) for name in _bound(child)]
+    return [
+        name
+        for child in ast.walk(statement)
+        if child is not statement and isinstance(child, ast.stmt)
+        for name in _bound(child)
+    ]

@@ -37,7 +37,9 @@ def script_for(task: Task, settings: Settings) -> str:
     found = [] if task.target is None else resolve(task.target, settings.device, reuse=True)
     subject, module, expression = next((f for f in found if f.subject.name == task.subject), (None, None, ""))
     if subject is None or module is None:
-        raise UsageError(f"A script needs a function or a model to call, and {task.law} has none. Replay it without --script.")
+        raise UsageError(
+            f"A script needs a function or a model to call, and {task.law} has none. Replay it without --script."
+        )
     run = Execution(task, subject, settings, Monitor())
     witness = _witness(run, task.known or {})
 
@@ -66,12 +68,16 @@ def _witness(run: Execution, case: cases.Case) -> Witness:
     probe, inputs = run.probe, cases.inputs_of(case)
     if case["cause"] in ("hung", "crashed"):  # Running the law again would end the same way.
         if not probe.kind.arguments or not inputs.keys() >= set(probe.kind.arguments):
-            raise UsageError("This case stopped its process inside a law of several calls. Replay it without --script.")
+            raise UsageError(
+                "This case stopped its process inside a law of several calls. Replay it without --script."
+            )
         return Witness(probe.code(inputs), inputs)
     try:
         with quietly():
             trial = run.prepare() or run.replayed(case)
-            witness = probe.witness(trial.comparison) if trial and trial.comparison.verdict != "passed" else None
+            witness = (
+                probe.witness(trial.comparison) if trial and trial.comparison.verdict != "passed" else None
+            )
     except Skip:
         witness = None
     if witness is None:
@@ -100,7 +106,9 @@ def _array(array: Array) -> str:
         return f"np.full({array.shape}, {values.flat[0].item()!r}, {dtype})"
     if array.size <= _LITERAL_ENTRIES:
         return f"np.array({values.tolist()!r}, {dtype})"
-    return f"_packed({base64.b64encode(zlib.compress(array.tobytes(), 9)).decode()!r}, {dtype}, {array.shape})"
+    return (
+        f"_packed({base64.b64encode(zlib.compress(array.tobytes(), 9)).decode()!r}, {dtype}, {array.shape})"
+    )
 
 
 def _packed(text: str, dtype: Any, shape: Any) -> Any:

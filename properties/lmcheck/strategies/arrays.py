@@ -37,13 +37,17 @@ _features = st.tuples(
 
 
 @cache
-def recipes(*, max_size: int = 140_000, widths: tuple[int, ...] = WIDTHS + VOCABULARIES) -> st.SearchStrategy[Recipe]:
+def recipes(
+    *, max_size: int = 140_000, widths: tuple[int, ...] = WIDTHS + VOCABULARIES
+) -> st.SearchStrategy[Recipe]:
     """Recipes of at most `max_size` entries, with widths around block sizes. Small ones are drawn entry by entry."""
     shapes = [(rows, width) for width in widths for rows in _ROWS if math.prod(rows) * width <= max_size]
     small = [(rows, width) for rows, width in shapes if math.prod(rows) * width <= _ENTRY_BY_ENTRY]
     expanded = st.builds(_from_features, st.sampled_from(shapes), _features)
     entries = st.lists(_entries, min_size=1, max_size=_ENTRY_BY_ENTRY).map(tuple)
-    spelled = st.builds(lambda shape, values: Recipe(*shape, entries=values), st.sampled_from(small or shapes), entries)
+    spelled = st.builds(
+        lambda shape, values: Recipe(*shape, entries=values), st.sampled_from(small or shapes), entries
+    )
     return expanded | spelled
 
 

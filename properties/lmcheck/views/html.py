@@ -8,7 +8,15 @@ from typing import Any
 from lmcheck.core import wording
 from lmcheck.core.results import Report, Result
 
-_MARKS = {"passed": "✓", "warned": "!", "failed": "✗", "expected": "x", "skipped": "–", "inconclusive": "?", "error": "E"}
+_MARKS = {
+    "passed": "✓",
+    "warned": "!",
+    "failed": "✗",
+    "expected": "x",
+    "skipped": "–",
+    "inconclusive": "?",
+    "error": "E",
+}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2rem; border-bottom: 1px solid #d0d7de } h3 { font-size: 1rem; margin: 0; overflow-wrap: anywhere }
@@ -44,30 +52,44 @@ def render(report: Report) -> str:
         "<h2>Worst error over budget</h2><p>One dot for each law and dtype. Right of the red line, rounding cannot explain the error.</p>",
         *_plot(report.results),
         "<h2>Laws by subject and dtype</h2>",
-        *(_grid([r for r in report.results if r.kind == kind], anchors) for kind in _distinct(r.kind for r in report.results)),
+        *(
+            _grid([r for r in report.results if r.kind == kind], anchors)
+            for kind in _distinct(r.kind for r in report.results)
+        ),
     ]
     return "\n".join(parts) + "\n</html>\n"
 
 
 def _finding(group: list[Result], anchor: str) -> str:
     first = group[0]
-    rows = "".join(f"<dt>{_text(k)}</dt><dd>{_text(v)}</dd>" for k, v in wording.facts(first) + wording.commands(first))
+    rows = "".join(
+        f"<dt>{_text(k)}</dt><dd>{_text(v)}</dd>" for k, v in wording.facts(first) + wording.commands(first)
+    )
     heading = f'<h3 class="{first.status}">{first.status.upper()} {_text(first.title)}</h3>'
     return f'<section id="{anchor}">{heading}<p>{_text(first.statement)} <small>{_text(wording.also(group))}</small></p><dl>{rows}</dl></section>'
 
 
 def _grid(results: list[Result], anchors: dict[int, str]) -> str:
     cells = {(r.law, r.subject, r.dtype): r for r in results}
-    subjects = {s: _distinct(r.dtype or "" for r in results if r.subject == s) for s in _distinct(r.subject for r in results)}
+    subjects = {
+        s: _distinct(r.dtype or "" for r in results if r.subject == s)
+        for s in _distinct(r.subject for r in results)
+    }
 
     def cell(result: Result | None) -> str:
         if result is None:
             return "<td></td>"
-        mark = f'<a href="#{anchors[id(result)]}">{_MARKS[result.status]}</a>' if id(result) in anchors else _MARKS[result.status]
+        mark = (
+            f'<a href="#{anchors[id(result)]}">{_MARKS[result.status]}</a>'
+            if id(result) in anchors
+            else _MARKS[result.status]
+        )
         detail = result.message if result.status == "skipped" else f"{result.examples} examples"
         return f'<td class="{result.status}" title="{result.status}: {_text(detail or "")}">{mark}</td>'
 
-    names = "".join(f'<th colspan="{len(dtypes)}">{_text(s or "theory")}</th>' for s, dtypes in subjects.items())
+    names = "".join(
+        f'<th colspan="{len(dtypes)}">{_text(s or "theory")}</th>' for s, dtypes in subjects.items()
+    )
     dtypes = "".join(f"<th>{_text(dtype)}</th>" for each in subjects.values() for dtype in each)
     body = "".join(
         f"<tr><th>{law}</th>{''.join(cell(cells.get((law, s, d or None))) for s in subjects for d in subjects[s])}</tr>"

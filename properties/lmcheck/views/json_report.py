@@ -12,7 +12,10 @@ _INTERNAL = ("statement", "details", "cause", "evidence")
 
 
 def render(report: Report) -> str:
-    results = [{f.name: getattr(r, f.name) for f in fields(Result) if f.name not in _INTERNAL} for r in report.results]
+    results = [
+        {f.name: getattr(r, f.name) for f in fields(Result) if f.name not in _INTERNAL}
+        for r in report.results
+    ]
     whole = {"seed": report.seed, "versions": report.versions, "ok": report.ok, "counts": report.counts}
     return document(**whole, strict=report.strict, interrupted=report.interrupted, results=results)
 

@@ -20,7 +20,12 @@ def render(report: Report) -> str:
         case = ElementTree.SubElement(suite, "testcase", classname=wording.printable(subject), name="checked")
         ElementTree.SubElement(case, "error", message="Nothing was checked on this subject.")
     tags = Counter(element.tag for element in suite.iter())
-    for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+    for attribute, tag in (
+        ("tests", "testcase"),
+        ("failures", "failure"),
+        ("errors", "error"),
+        ("skipped", "skipped"),
+    ):
         suite.set(attribute, str(tags[tag]))
     suites = ElementTree.Element("testsuites", suite.attrib)
     suites.append(suite)

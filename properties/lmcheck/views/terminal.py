@@ -15,14 +15,26 @@ from lmcheck.core import wording
 from lmcheck.core.results import STATUSES, Report, Result
 from lmcheck.core.wording import printable
 
-_COLOURS = {"passed": "green", "warned": "yellow", "failed": "red", "expected": "cyan", "inconclusive": "yellow", "error": "magenta"}
+_COLOURS = {
+    "passed": "green",
+    "warned": "yellow",
+    "failed": "red",
+    "expected": "cyan",
+    "inconclusive": "yellow",
+    "error": "magenta",
+}
 
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[Result], None]]:
     """A bar on standard error, if that is a terminal."""
     console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=total)
         yield lambda result: bar.update(task, advance=1, description=printable(result.title)[-60:])
@@ -36,7 +48,9 @@ def show(report: Report, console: Console) -> None:
     console.print(_table(report))
     for line in (*_skips(report), *_measures(report), *wording.remarks(report)):
         console.print(Text(printable(line)), soft_wrap=True)
-    console.print(Text(f"\n{wording.summary(report)}", "bold green" if report.ok else "bold red"), soft_wrap=True)
+    console.print(
+        Text(f"\n{wording.summary(report)}", "bold green" if report.ok else "bold red"), soft_wrap=True
+    )
 
 
 def _table(report: Report) -> Table:
@@ -51,7 +65,9 @@ def _table(report: Report) -> Table:
         counts = Counter(result.status for result in results)
         ratios = [r.worst_ratio for r in results if r.status == "passed" and r.worst_ratio is not None]
         cells = [Text(str(counts[status] or ""), _COLOURS.get(status, "dim")) for status in shown]
-        table.add_row(Text(printable(subject or "theory")), dtype or "", *cells, f"{max(ratios):.0%}" if ratios else "")
+        table.add_row(
+            Text(printable(subject or "theory")), dtype or "", *cells, f"{max(ratios):.0%}" if ratios else ""
+        )
     return table
 
 

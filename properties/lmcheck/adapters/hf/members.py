@@ -32,7 +32,9 @@ class _Wrapped:
         self.costly = model.num_parameters() > _COSTLY_PARAMETERS
         # RoBERTa and its kin count positions from just after the pad id.
         tables = [getattr(module, "position_embeddings", None) for module in model.modules()]
-        self.first_position = max((t.padding_idx + 1 for t in tables if getattr(t, "padding_idx", None) is not None), default=0)
+        self.first_position = max(
+            (t.padding_idx + 1 for t in tables if getattr(t, "padding_idx", None) is not None), default=0
+        )
         limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         self.max_length = next((n for n in limits if n and n > 0), 300) - self.first_position
         # Left padding shifts the positions of a model that takes none and does not count them from the mask.
@@ -56,9 +58,13 @@ class _Wrapped:
         count, plain = ids.shape[1], "use_cache" in self.takes and "use_cache" not in inputs
         if "position_ids" in self.takes and (mask is not None or self.first_position):
             real = np.ones((len(ids), seen + count), int) if mask is None else mask
-            inputs["position_ids"] = self.tensor(np.maximum(real.cumsum(-1) - 1, 0)[:, -count:] + self.first_position)
+            inputs["position_ids"] = self.tensor(
+                np.maximum(real.cumsum(-1) - 1, 0)[:, -count:] + self.first_position
+            )
         if mask is not None:
-            inputs["attention_mask"] = self.tensor(mask[:, -count:] if self.config.model_type in _RECURRENT else mask)
+            inputs["attention_mask"] = self.tensor(
+                mask[:, -count:] if self.config.model_type in _RECURRENT else mask
+            )
         with self.evaluating():
             return self.model(input_ids=self.tensor(ids), **inputs, **({"use_cache": False} if plain else {}))
 
@@ -88,7 +94,9 @@ class MaskedModel(_Wrapped):
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         super().__init__(model, tokenizer)
         self.mask_id = getattr(tokenizer, "mask_token_id", None) or self.vocab_size - 1
-        self.unsupported["pseudo_log_likelihood"] = "transformers computes no pseudo-log-likelihood of its own"
+        self.unsupported["pseudo_log_likelihood"] = (
+            "transformers computes no pseudo-log-likelihood of its own"
+        )
 
 
 class CausalModel(_Wrapped):
@@ -101,11 +109,20 @@ class CausalModel(_Wrapped):
         if not self.cache_name:
             self.lacks("this architecture keeps no cache", "extend", "batch_extend")
         if not self.places_pads:
-            self.lacks("this architecture takes no position ids, so pads in its cache shift positions", "batch_extend")
+            self.lacks(
+                "this architecture takes no position ids, so pads in its cache shift positions",
+                "batch_extend",
+            )
         if self.first_position or not model.can_generate():
-            self.lacks("generate() does not give this architecture the positions of its forward pass", "generate_scores", "sample")
+            self.lacks(
+                "generate() does not give this architecture the positions of its forward pass",
+                "generate_scores",
+                "sample",
+            )
         layers = set(getattr(config, "layer_types", None) or ())
-        windows = (getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size"))
+        windows = (
+            getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")
+        )
         self.attention_window = next((size for size in windows if isinstance(size, int) and size > 0), None)
         if self.attention_window and (layers == {"sliding_attention"} or config.model_type == "mistral"):
             self.receptive_field = config.num_hidden_layers * (self.attention_window - 1) + 1
@@ -123,7 +140,11 @@ class CausalModel(_Wrapped):
     def loss(self, ids: Any, mask: Any) -> float:
         labels = np.where(mask == 1, ids, -100)
         # The decoder of an encoder-decoder family, such as BART, expects its labels shifted already.
-        if self.config.model_type in (*modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, "trocr", "whisper"):
+        if self.config.model_type in (
+            *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+            "trocr",
+            "whisper",
+        ):
             labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=-100)
         plain = {"output_router_logits": False} if getattr(self.config, "output_router_logits", False) else {}
         return float(self.forward(ids, mask, labels=self.tensor(labels), **plain).loss)
@@ -133,16 +154,22 @@ class CausalModel(_Wrapped):
 
         def force(_: Any, scores: Any) -> Any:
             rows.append(torch_to_numpy(scores[0].clone()))
-            return torch.where(torch.arange(scores.shape[-1], device=self.device) == forced[len(rows) - 1], 0.0, -torch.inf)[None]
+            return torch.where(
+                torch.arange(scores.shape[-1], device=self.device) == forced[len(rows) - 1], 0.0, -torch.inf
+            )[None]
 
-        self._generate(prompt, max_new_tokens=len(forced), logits_processor=transformers.LogitsProcessorList([force]))
+        self._generate(
+            prompt, max_new_tokens=len(forced), logits_processor=transformers.LogitsProcessorList([force])
+        )
         return np.array(rows)
 
     def sample(self, ids: Any, n: int, seed: int, temperature: float = 1.0) -> Any:
         """n draws from the scores that generate() samples from, which come after its processors."""
         (scores,) = self._generate(ids, max_new_tokens=1, temperature=temperature, output_scores=True).scores
         generator = torch.Generator(self.device).manual_seed(seed)
-        return torch_to_numpy(torch.multinomial(scores[0].softmax(-1), n, replacement=True, generator=generator))
+        return torch_to_numpy(
+            torch.multinomial(scores[0].softmax(-1), n, replacement=True, generator=generator)
+        )
 
     def _caching(self, cache: Any) -> dict[str, Any]:
         return {"use_cache": True} | ({} if cache is None else {self.cache_name: cache})
@@ -152,9 +179,19 @@ class CausalModel(_Wrapped):
         prompt, own = self.tensor(ids[None]), self.model.generation_config
         self.model.generation_config = transformers.GenerationConfig()
         try:
-            with self.evaluating(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            with (
+                self.evaluating(),
+                torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
+            ):
                 mask = torch.ones_like(prompt)
-                return self.model.generate(prompt, attention_mask=mask, do_sample=True, top_k=0, return_dict_in_generate=True, **settings)
+                return self.model.generate(
+                    prompt,
+                    attention_mask=mask,
+                    do_sample=True,
+                    top_k=0,
+                    return_dict_in_generate=True,
+                    **settings,
+                )
         finally:
             self.model.generation_config = own
 
@@ -167,11 +204,15 @@ class CausalModel(_Wrapped):
 def wrap(model: Any, tokenizer: Any = None) -> CausalModel | MaskedModel:
     names = {cls.__name__ for cls in type(model).__mro__}
     if getattr(model.config, "is_encoder_decoder", False):
-        raise UsageError(f"{type(model).__name__} is an encoder-decoder. lmcheck checks causal and masked models only.")
+        raise UsageError(
+            f"{type(model).__name__} is an encoder-decoder. lmcheck checks causal and masked models only."
+        )
     if names & set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
         return CausalModel(model, tokenizer)
     if names & set(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()):
         return MaskedModel(model, tokenizer)
     if model.can_generate():
         return CausalModel(model, tokenizer)
-    raise UsageError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM or AutoModelForMaskedLM.")
+    raise UsageError(
+        f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM or AutoModelForMaskedLM."
+    )

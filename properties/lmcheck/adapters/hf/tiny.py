@@ -29,7 +29,14 @@ _SIZES = {
     "bos_token_id cls_token_id decoder_start_token_id n_group topk_group n_groups first_k_dense_replace": 1,
     "eos_token_id sep_token_id forced_eos_token_id": 2,
 }
-_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
 _QUIRKS: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "mamba2": {"num_heads": 8},
@@ -42,9 +49,17 @@ _QUIRKS: dict[str, dict[str, Any]] = {
 
 def tiny(architecture: str, device: str) -> Any:
     transformers.logging.set_verbosity_error()
-    causal, masked = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    causal, masked = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
     if architecture not in transformers.CONFIG_MAPPING:
-        raise unknown("architecture", architecture, [*causal, *masked], "Use a model_type of transformers, such as llama.")
+        raise unknown(
+            "architecture",
+            architecture,
+            [*causal, *masked],
+            "Use a model_type of transformers, such as llama.",
+        )
     try:
         config = _shrunk(architecture, decoder_alone=architecture in causal)
         loader = auto_class(config)
@@ -60,7 +75,9 @@ def tiny(architecture: str, device: str) -> Any:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"Cannot make a tiny {architecture} ({one_line(error)}). Save a small one, and use hf:FOLDER.") from None
+        raise UsageError(
+            f"Cannot make a tiny {architecture} ({one_line(error)}). Save a small one, and use hf:FOLDER."
+        ) from None
     wrapped = wrap(model.to(torch_device(device)))
     wrapped.max_length = min(wrapped.max_length, 136)
     return wrapped
@@ -69,7 +86,9 @@ def tiny(architecture: str, device: str) -> Any:
 def _shrunk(architecture: str, *, decoder_alone: bool) -> Any:
     config_class = transformers.CONFIG_MAPPING[architecture]
     names = inspect.signature(config_class).parameters.keys()
-    sizes: dict[str, Any] = {name: size for group, size in _SIZES.items() for name in group.split() if name in names}
+    sizes: dict[str, Any] = {
+        name: size for group, size in _SIZES.items() for name in group.split() if name in names
+    }
     if decoder_alone and getattr(config_class(), "is_encoder_decoder", False):
         sizes |= {"is_encoder_decoder": False, "is_decoder": True}
     return config_class(**sizes | _QUIRKS.get(architecture, {}))

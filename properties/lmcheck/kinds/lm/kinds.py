@@ -39,5 +39,8 @@ DIFF = Kind(
     definition="Two models, as given to `lmcheck diff A B`.",
     probe=Diff,
     typed=False,
-    declarations={**LM.declarations, "tolerance": Declaration(None, "a number of nats, at least 0", between(-1e-300, 1e300))},
+    declarations={
+        **LM.declarations,
+        "tolerance": Declaration(None, "a number of nats, at least 0", between(-1e-300, 1e300)),
+    },
 )
