@@ -145,7 +145,9 @@ def batch_norm(precision: Precision, exact: Array, **arguments: Any) -> Array:
 
 
 def rms_norm(precision: Precision, exact: Array, x: Array, weight: Array, eps: float) -> Array:
-    squares = summation(precision, x * x) / ((x * x).sum(-1, keepdims=True) + eps * x.shape[-1])
+    # eps may be what the running sum starts from.
+    terms = np.concatenate([np.full((*x.shape[:-1], 1), eps * x.shape[-1]), x * x], -1)
+    squares = summation(precision, terms) / terms.sum(-1, keepdims=True)
     return np.asarray((2 * precision.u + squares) * np.abs(exact) + precision.eta * (1 + np.abs(weight)))
 
 

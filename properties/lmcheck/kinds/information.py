@@ -35,6 +35,7 @@ def _vectors(recipe: Recipe, precision: Precision, min_norm: float) -> Inputs:
         "other": b,
         "same": a,
         "near": 1e-3 * b - a,
+"peaked": features(replace(recipe, spike="middle"), precision, 1),
         "masked": features(Recipe(recipe.rows, recipe.width), precision),
     }[recipe.partner]
     vectors = {}
@@ -53,7 +54,7 @@ def _vectors(recipe: Recipe, precision: Precision, min_norm: float) -> Inputs:
 def _distributions(
     recipe: Recipe, precision: Precision, log_base: float | None, pair: bool = False
 ) -> Inputs:
-    """Zeros lie in p alone ("other"), in both ("same", "near") or in q alone ("masked")."""
+    """Zeros lie in p alone ("other", "peaked"), in both ("same", "near") or in q alone ("masked")."""
     if not recipe.rows and "broadcast" in recipe.layouts:
         recipe = Recipe((), recipe.width, "zeros", layouts=recipe.layouts)
     name, unmasked = precision.name, replace(recipe, mask=None)
@@ -63,6 +64,7 @@ def _distributions(
     q = {
         "other": partial(unmasked.probabilities, name, 1),
         "same": partial(recipe.probabilities, name),
+"peaked": partial(replace(unmasked, spike="middle", height=math.log(recipe.width) + 5).probabilities, name),
         "near": partial(replace(recipe, scale=recipe.scale * 1.01).probabilities, name),
         "masked": partial(recipe.probabilities, name, 1),
     }[recipe.partner]()

@@ -31,13 +31,13 @@ class NGram(Probe):
     def vocabulary(self, corpus: list[list[str]]) -> list[str]:
         return sorted({EOS, *self.subject.conventions["extra_symbols"]}.union(*corpus))
 
-    def contexts(self, corpus: list[list[str]], order: int) -> list[Context]:
+    def contexts(self, corpus: list[list[str]], order: int, *, smoothed: bool = False) -> list[Context]:
         """Contexts that the corpus holds and, where the smoothing defines them, some that it does not."""
         padded = [(*[BOS] * (order - 1), *words) for words in dict.fromkeys(map(tuple, corpus))]
         seen = list(dict.fromkeys(s[t : t + order - 1] for s in padded for t in range(len(s) - order + 2)))
         most = max(2, min(_MOST_CONTEXTS, _MOST_QUERIES // len(self.vocabulary(corpus))))
         chosen = seen[:: -(-len(seen) // most)]
-        if self.subject.conventions["smoothing"] in (None, "mle"):
+        if self.subject.conventions["smoothing"] in (None, "mle") and not smoothed:
             return chosen
         words = sorted(set().union(*corpus))
         altered = (
@@ -47,6 +47,12 @@ class NGram(Probe):
         )
         known = set(seen)
         return chosen + [u for u in dict.fromkeys(altered) if u not in known][:most]
+
+    def smooths(self, prob: Any, corpus: list[list[str]], order: int) -> bool:
+        """Whether it gives mass to an unseen n-gram. If not, it may be plain counting, which has no unseen context."""
+        contexts, counts = self.contexts(corpus, order), exact.ngram.fit(corpus, order)
+        unseen = [[w in counts.vocabulary and not counts.prob(w, u) for w in self.vocabulary(corpus)] for u in contexts]
+        return bool((self.table(prob, corpus, order, contexts).value[np.array(unseen)] > 0).any())
 
     def fit(self, corpus: list[list[str]], order: int) -> Any:
         prob = self.invoke({"corpus": corpus, "order": order})

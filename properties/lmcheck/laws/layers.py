@@ -11,6 +11,7 @@ from lmcheck.core.precision import Array
 from lmcheck.kinds.function import Function, from_recipes
 from lmcheck.kinds.normalisation import BATCH_NORM, LAYER_NORM, RMS_NORM
 from lmcheck.kinds.optimisers import ADAM, ADAMW, SGD
+from lmcheck.kinds.sources import Source
 from lmcheck.laws.base import law
 
 calls = from_recipes()
@@ -56,3 +57,15 @@ def constant_gradient(adam: Function, w: Array, grads: list[Array], **scalars: A
     eps = scalars["eps"] / np.sqrt(1 - late * wide(scalars["beta2"]) ** steps)
     undecayed = scalars | {name: 0.0 for name in scalars if name == "weight_decay"}
     return agree(adam(w, [g] * len(grads), **undecayed), w.astype(wide) - (scalars["lr"] / (1 + eps)).sum())
+
+
+def _long_runs(probe: Function) -> Source:
+    w, sizes = probe.precision.round([0.5, -2.0, 0.0]), ((1.0, 3), (1000.0, 130))
+    return Source(None, [{"w": w, "size": size, "steps": steps} for size, steps in sizes])
+
+
+@law(SGD, given=_long_runs)
+def steady_descent(sgd: Function, w: Array, size: float, steps: int) -> Comparison:
+    """With no momentum or decay, n steps under a constant gradient g move w by n · lr · g."""
+    moved = sgd(w, [np.full_like(w, size)] * steps, 2.0**-10)
+    return agree(moved, w.astype(np.float64) - steps * size * 2.0**-10)

@@ -29,8 +29,9 @@ def matches_reference(f: NGram, corpus: Corpus, order: int) -> Comparison:
 @law(NGRAM, given=texts, claim="lm.next_symbol", needs=("distribution",))
 def normalised(f: NGram, corpus: Corpus, order: int) -> Comparison:
     """In every context the probabilities are not negative, and total 1 over the vocabulary."""
-    contexts = f.contexts(corpus, order)
-    got = f.table(f.fit(corpus, order), corpus, order, contexts)
+    prob, undeclared = f.fit(corpus, order), f.subject.conventions["smoothing"] is None
+    contexts = f.contexts(corpus, order, smoothed=undeclared and f.smooths(prob, corpus, order))
+    got = f.table(prob, corpus, order, contexts)
     total, sign = agree(got.sum(-1), 1), at_least(got, 0)
     return all_of(
         _located(f, corpus, order, contexts, got.sum(-1), 1, total),

@@ -233,6 +233,8 @@ rows = trials(
     (_with(Recipe((), 130, scale=6.0, layouts=("stepped",)), n=8000, temperature=3.0), 1),
     (_with(Recipe((), 7, scale=0.02), n=5000, temperature=0.02), 1),
     (_with(_FEW, n=1), 300),
+(_with(Recipe((), 3, "zeros", offset=1e8), n=2000), 1),
+(_with(Recipe((), 4097, mask="all_but_one"), n=4000), 2),
     (_with(Recipe((), 1000, "zeros"), n=4000), 2),
     (_with(Recipe((), 4097, "zeros", spike="last", height=25), n=1000), 1),
     (_with(Recipe((), 50_257, "zeros"), n=333), 3),
@@ -242,7 +244,11 @@ rows = trials(
 
 @law(SAMPLER, given=rows, statistical=True)
 def frequencies(sampler: Sampler, repeats: int, **call: Any) -> Comparison:
-    return statistics.follows(sampler.draws(repeats, **call), *_bounds(sampler, **call))
+    draws = sampler.draws(repeats, **call)
+    strict = statistics.follows(draws, *_bounds(sampler, offset_tier=False, **call))
+    if strict.failed and not statistics.follows(draws, *_bounds(sampler, **call)).failed:
+        strict = replace(strict, verdict="warned")
+    return all_of(statistics.supported(draws, np.isfinite(call["logits"].astype(np.float64))), strict)
 
 
 @law(
@@ -260,9 +266,10 @@ def draws_independent(sampler: Sampler, repeats: int, **call: Any) -> Comparison
     return statistics.drawn_independently(sampler.draws(repeats, **call), *_bounds(sampler, **call))
 
 
-def _bounds(sampler: Sampler, logits: Array, temperature: float = 1.0, **_: Any) -> tuple[Array, Array]:
+def _bounds(sampler: Sampler, logits: Array, temperature: float = 1.0, offset_tier: bool = True, **_: Any) -> tuple[Array, Array]:
     """Each id's probability, less and plus what rounding allows."""
     x = logits.astype(np.float64)
     p = lmref.softmax(x, temperature=temperature)
-    slack = MARGIN * sum(budgets.softmax(sampler.precision, p, x, temperature=temperature))
+    strict, offset = budgets.softmax(sampler.precision, p, x, temperature=temperature)
+    slack = MARGIN * (strict + offset * offset_tier)
     return np.maximum(p - slack, 0), np.minimum(p + slack, 1)

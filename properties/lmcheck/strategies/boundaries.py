@@ -105,7 +105,7 @@ def _sizes(choices: Choices) -> Iterator[Recipe]:
     )
     yield from (Recipe((2,), 4097, mask=mask) for mask in ("leading", "trailing"))
     yield from (Recipe((2,), 4097, offset=offset, seed=1) for offset in (-300.0, 1e4))
-    yield Recipe((), 1000, "zeros", spike="first", height=5)
+    yield from (Recipe((), 1000, "zeros", spike="first", height=5), Recipe((), 4097, "zeros", partner="peaked"))
     yield from (Recipe((2,), 1025, ragged=True, settings=_all_set(choices, turn)) for turn in range(3))
     yield from (Recipe((rows,), 3, ragged=True) for rows in (9, 33, 257, 1025))
     yield from (Recipe((65,), 129, ragged=True), Recipe((3, 130), 3, ragged=True))

@@ -13,7 +13,7 @@ from lmcheck.core.precision import Array, precision_named
 PATTERNS = ("zeros", "ramp", "normal", "ties", "descending", "rows_apart")
 SPIKES = ("last", "first", "middle")
 MASKS = ("first", "last", "leading", "trailing", "random", "all_but_one", "row")
-PARTNERS = ("other", "same", "near", "masked")
+PARTNERS = ("other", "same", "near", "masked", "peaked")
 BLOCKS = tuple(2**power for power in range(3, 13))
 WIDTHS = (1, 2, 3, 4, 5, *(block + step for block in BLOCKS for step in (-1, 0, 1)))
 VOCABULARIES = (50_257, 65_520, 131_072)

@@ -1,0 +1,76 @@
+"""Small models that the book, its figures and the laws all use."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from lmref.exact._numbers import mp, real
+from lmref.models import BOS, EOS, Alphabet, FiniteStateModel, LanguageModel, RepresentationModel
+from lmref.models.representation import Projection
+from lmref.neural import ElmanRNN
+from lmref.tightness import stop_probability
+
+
+def one_symbol(state: Callable[[int], float], projection: Projection | None = None) -> RepresentationModel:
+    """Strings of a's. After t of them the logit of a is state(t), and that of eos is 0."""
+    return RepresentationModel(Alphabet("a"), [[1.0], [0.0]], lambda a: np.array([state(len(a))]), projection)
+
+
+def log_growth(rate: float, projection: Projection | None = None) -> RepresentationModel:
+    """The model whose state is rate · log max(t, 1). It is tight up to a rate of 1, and no further."""
+    return one_symbol(lambda t: rate * math.log(max(t, 1)), projection)
+
+
+def relu_rnn(gain: float, bias: float, first: float, weight: float = 1.0) -> ElmanRNN:
+    """One unit with h ← ReLU(gain · h + bias), which is `first` after bos. The logit of a is weight · h."""
+    params = {
+        "embedding": np.zeros((3, 1)),
+        "w_input": np.zeros((1, 1)),
+        "w_hidden": np.array([[gain]]),
+        "bias": np.array([bias]),
+        "h0": np.array([(first - bias) / gain]),
+        "output": np.array([[weight], [0.0]]),
+    }
+    return ElmanRNN(Alphabet("a"), params, activation="relu")
+
+
+def hazards(model: LanguageModel, steps: int) -> list[Any]:
+    """The chance of eos at each step of a model with one symbol."""
+    return [model.next_probs([0] * t)[-1] for t in range(steps)]
+
+
+def stops_within(model: LanguageModel, steps: int) -> Any:
+    return stop_probability(hazards(model, steps))
+
+
+def never_stops(rate: Fraction) -> Any:
+    """The mass that `log_growth` leaks. Its product converges too slowly to multiply out, so it is a zeta series."""
+    series = mp.fsum((-1) ** (k + 1) * (mp.zeta(k * real(rate)) - 1) / k for k in range(1, 100))
+    return mp.exp(-series) / 4
+
+
+def constant_stop(chance: Any) -> FiniteStateModel:
+    """Strings of a's that end with the same chance at every step."""
+    return FiniteStateModel({state: {"a": 1 - chance, EOS: chance} for state in (BOS, "a")})
+
+
+def bigram(rows: dict[str, Sequence[int]], start: str = BOS) -> FiniteStateModel:
+    """From whole-number weights on a, b, c and eos."""
+    outputs = ("a", "b", "c", EOS)
+    table = {state: dict(zip(outputs, (Fraction(n, sum(row)) for n in row), strict=True)) for state, row in rows.items()}
+    return FiniteStateModel(table, start=start)
+
+
+#: State c can never be left.
+WITH_A_TRAP: dict[str, Sequence[int]] = {BOS: (3, 2, 0, 1), "a": (1, 1, 1, 1), "b": (1, 0, 0, 1), "c": (0, 0, 1, 0)}
+#: Tight as it stands, but eos is not among the two likeliest symbols after b or c.
+TRUNCATABLE: dict[str, Sequence[int]] = {BOS: (4, 3, 2, 1), "a": (4, 2, 1, 3), "b": (1, 4, 3, 2), "c": (1, 3, 4, 2)}
+
+
+def unweighted_local_loss(p: LanguageModel, q: LanguageModel, max_length: int) -> float:
+    """A tempting local form of cross-entropy, which leaves out eos and the weight of each prefix."""
+    steps = [(words[t], words[:t]) for words in p.strings(max_length) for t in range(len(words))]
+    return math.fsum(-p.prob(*step) * math.log(q.prob(*step)) for step in steps)
