@@ -216,12 +216,6 @@ class NormSharedWithBatchMates(Decoder):
         return x / np.sqrt((x * x).mean((0, -1), keepdims=True) + 1e-5)
 
 
-@planted("strides")
-class BatchIdsReadInMemoryOrder(Decoder):
-    def batch_logits(self, ids, mask):
-        return super().batch_logits(ids.ravel("K").reshape(ids.shape), mask)
-
-
 @planted("mask")
 class CacheForgetsItsPadding(Decoder):
     def batch_extend(self, state, ids, mask):

@@ -19,14 +19,21 @@ def causes(results: Iterable["Result"]) -> list[list["Result"]]:
     for result in results:
         if result.status in ("failed", "error", "warned", "inconclusive"):
             family = groups.setdefault((result.subject, result.status, result.cause or result.law), [])
-            same = [g for g in family if g[0].diagnosis == result.diagnosis and g[0].dtype == result.dtype]
-            same += [g for g in family if result.diagnosis is None and result.dtype in {r.dtype for r in g}]
-            same += [g for g in family if g[0].diagnosis == result.diagnosis and g[0].law == result.law]
-            same += [g for g in family if g[0].diagnosis == result.diagnosis and result.diagnosis]
+            same = [group for group in family if _same_cause(result, group)]
             if not same:
                 family.append([])
             (same[0] if same else family[-1]).append(result)
     return [group for family in groups.values() for group in family]
+
+
+def _same_cause(result: "Result", group: list["Result"]) -> bool:
+    """A wrong value can have many causes, so only its diagnosis, its law or its dtype ties it to another."""
+    first = group[0]
+    if result.cause != "value":
+        return True
+    if result.diagnosis is not None:
+        return result.diagnosis == first.diagnosis
+    return result.dtype in {r.dtype for r in group} or (first.law, first.diagnosis) == (result.law, None)
 
 
 def also(group: list["Result"]) -> str:

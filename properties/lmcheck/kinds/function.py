@@ -22,11 +22,12 @@ from lmcheck.kinds.sources import Given, Inputs, Source
 from lmcheck.strategies import boundaries
 from lmcheck.strategies.arrays import recipes, seeds
 from lmcheck.strategies.boundaries import Choices
-from lmcheck.strategies.recipe import PARTNERS, WIDTHS, Recipe, simpler
+from lmcheck.strategies.recipe import BLOCKS, PARTNERS, WIDTHS, Recipe, simpler
 
 #: The most input entries on which a failure is confirmed in mpmath, which then takes seconds.
 CONFIRMED_SIZE = 70_000
-_JAX_WIDTHS = (5, 7, 129)
+_JAX_WIDTHS = (5, 129)
+_JAX_STAND_INS = {width: block + 1 for block in BLOCKS[1:-1] for width in (block - 1, block)}
 
 Budget = Callable[..., Array | tuple[Array, Array]]
 
@@ -44,9 +45,27 @@ class ArrayProbe(Probe):
 
     def build(self, recipe: Recipe) -> Inputs:
         settings = {name: values[0] for name, values in self.choices.items()} | dict(recipe.settings)
-        if self.subject.array != "numpy":
-            recipe = replace(recipe, layouts=tuple(x.replace("reversed", "stepped") for x in recipe.layouts))
         return self.kind.build(recipe, self.precision, **self.subject.conventions, **settings)
+
+    def suited(self, recipe: Recipe) -> Recipe:
+        """torch has no negative strides. JAX has no views, and compiles for each new shape, so it gets fewer."""
+        if self.subject.array == "torch":
+            return replace(recipe, layouts=tuple(x.replace("reversed", "stepped") for x in recipe.layouts))
+        if self.subject.array == "jax":
+            return replace(recipe, layouts=(), width=_JAX_STAND_INS.get(recipe.width, recipe.width))
+        return recipe
+
+    def part(self, inputs: Inputs, index: tuple[int, ...]) -> Inputs | None:
+        """The one row, or the one weight, that an entry of the answer comes from."""
+        first = inputs.get(self.kind.arguments[0])
+        if first is None or inputs.get("axis", -1) != -1 or not self.kind.separable:
+            return None
+        depth = first.ndim - (self.kind.separable == "rows")
+        if not 0 < depth <= len(index):
+            return None
+        shape = (-1,) if self.kind.separable == "rows" else (1,)
+        cut = map_arrays(lambda a: np.array(a[index[:depth]]).reshape(shape) if a.shape == first.shape else a, inputs)
+        return dict(cut)
 
     def prepare(self) -> None:
         for recipe in (
@@ -178,11 +197,15 @@ class Function(ArrayProbe):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ArrayKind(Kind):
-    """`build` expands a recipe into a call with this many `arrays`; `choices` are its scalars' values."""
+    """`build` expands a recipe into a call with this many `arrays`; `choices` are its scalars' values.
+
+    `separable` says whether the "rows" or the "entries" of its arrays are worked on one by one.
+    """
 
     build: Callable[..., Inputs]
     choices: Choices = field(default_factory=dict)
     arrays: int = 1
+    separable: str | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -247,11 +270,11 @@ def from_recipes(
         arrays, choices = probe.kind.arrays + (not sized), probe.choices
         fixed = boundaries.thorough(choices, arrays, sized=sized) if thorough else boundaries.light(choices)
         fixed = chain(fixed, boundaries.each_setting(choices) if every_setting else ())
-        fixed = iter(dict.fromkeys(map(adjust, fixed)))
-        # JAX compiles for each new shape, so its random inputs vary in everything else.
-        widths = _JAX_WIDTHS if probe.subject.array == "jax" else WIDTHS if thorough else WIDTHS[:14]
-        plain = recipes(max_size=9000 if thorough else 300, widths=widths)
-        strategy = st.builds(partial(_varied, arrays, choices), plain, seeds)
+        fixed = iter(dict.fromkeys(probe.suited(adjust(recipe)) for recipe in fixed))
+        plain = recipes(max_size=9000 if thorough else 300, widths=WIDTHS if thorough else WIDTHS[:14])
+        if probe.subject.array == "jax":
+            plain = st.builds(replace, plain, rows=st.just((3,)), width=st.sampled_from(_JAX_WIDTHS))
+        strategy = st.builds(partial(_varied, arrays, choices), plain, seeds).map(probe.suited)
 
         def build(recipe: Recipe) -> Inputs:
             return extend(probe, adjust(recipe), probe.build(adjust(recipe)))
@@ -259,7 +282,8 @@ def from_recipes(
         def candidates(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
             return ((need, other) for need, other in simpler(recipe) if adjust(other) != adjust(recipe))
 
-        return Source(strategy, fixed, build, candidates, _reseeded, 1.0 if thorough and sized else 0.05)
+        share = 1.0 if thorough and sized else 0.05
+        return Source(strategy, fixed, build, candidates, _reseeded, share, probe.part)
 
     return source
 

@@ -107,6 +107,7 @@ COSINE_SIMILARITY = _kind(
     "repr.cosine",
     arguments=("a", "b"),
     build=_vectors,
+    separable="rows",
     declarations={
         "min_norm": Declaration(1e-6, "the least norm to ask about", between(1e-9, 1e8), (1e-4, 1e-2, 1))
     },
@@ -118,6 +119,7 @@ ENTROPY = _kind(
     "ce.definition",
     arguments=("p",),
     build=_distributions,
+    separable="rows",
     declarations=_LOG_BASE,
     arrays=1,
 )
@@ -127,6 +129,7 @@ KL_DIVERGENCE = _kind(
     "kl.decomposition",
     arguments=("p", "q"),
     build=partial(_distributions, pair=True),
+    separable="rows",
     declarations=_LOG_BASE,
     infinite=True,
 )

@@ -42,6 +42,7 @@ LAYER_NORM = _kind(
     "Layer norm is weight · (x − mean) / √(variance + eps) + bias, with the biased variance.",
     "norm.layer",
     build=_affine,
+    separable="rows",
 )
 RMS_NORM = _kind(
     "rms_norm",
@@ -49,6 +50,7 @@ RMS_NORM = _kind(
     "norm.layer",
     arguments=("x", "weight", "eps"),
     build=partial(_affine, bias=False),
+    separable="rows",
     arrays=2,
 )
 BATCH_NORM = _kind(

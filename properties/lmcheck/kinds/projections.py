@@ -38,6 +38,7 @@ _kind = partial(
     options={"axis": -1, "temperature": 1.0},
     choices={"axis": AXES, "temperature": TEMPERATURES},
     build=scores,
+    separable="rows",
 )
 SOFTMAX = _kind("softmax", "Softmax is exp(x/τ) / Σ exp(x/τ).", "softmax.definition")
 LOG_SOFTMAX = _kind(

@@ -15,7 +15,7 @@ class Source:
 
     `build` turns a description into the plain data that the law takes. `simpler` proposes smaller
     descriptions, each with words for what it removed; without it Hypothesis does the shrinking.
-    `share` scales the number of random examples.
+    `share` scales the number of random examples. `part` cuts inputs down to what one wrong entry depends on.
     """
 
     strategy: st.SearchStrategy[Any] | None
@@ -24,6 +24,7 @@ class Source:
     simpler: Callable[[Any], Iterable[tuple[str, Any]]] | None = None
     reseeded: Callable[[Any, int], Any] | None = None
     share: float = 1.0
+    part: Callable[[Inputs, tuple[int, ...]], Inputs | None] = lambda inputs, index: None
 
 
 #: Makes a source for a probe, whose precision, options and declarations it may read.

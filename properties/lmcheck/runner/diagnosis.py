@@ -27,7 +27,10 @@ def _declaration(search: Search, failure: Trial, descriptions: list[Any]) -> str
     for name, rule in probe.kind.declarations.items():
         for value in rule.alternatives:
             rival = {"truncate": "detach_every", "detach_every": "truncate"}.get(name)
-            if value == probe.subject.conventions[name] or (name, value) == ("smoothing", None):
+            if value == probe.subject.conventions[name]:
+                continue
+            # Only exact values tell one smoothing from another.
+            if name == "smoothing" and (value is None or "smoothing" not in law.needs):
                 continue
             other = probe.redeclared(**{name: value} | ({rival: None} if rival else {}))
             try:

@@ -169,9 +169,9 @@ class Execution:
             *zip(["needs"] + ["and"] * len(needs), needs, strict=False),
         )
         details += (("but", _OFFSET_TIER),) * (comparison.verdict == "warned")
-        cause = comparison.cause or (
-            "value" if self.probe.laws_overlap and self.law.kind is not THEORY else diagnosis or ""
-        )
+        cause = comparison.cause or diagnosis or ""
+        if self.probe.laws_overlap and self.law.kind is not THEORY and not comparison.cause:
+            cause = "layout" if any(" view" in need for need in needs) else "value"
         evidence = cases.document(self.task, self.probe.device, trial.inputs, cause)
         fields = {"details": details, "diagnosis": diagnosis, "cause": cause, "evidence": evidence}
         return self.report(comparison.verdict, worst_ratio=ratio, **counts, **fields)

@@ -1,9 +1,10 @@
 """Looking for an input on which a law fails, and making it small."""
 
+import re
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import hypothesis
@@ -15,6 +16,7 @@ from lmcheck.kinds.sources import Inputs, Source
 from lmcheck.laws.base import Law
 
 _SHRINKS, _COSTLY_SHRINKS = 200, 40
+_SIZE = re.compile("; passes |more than one row")
 
 
 @dataclass
@@ -89,7 +91,23 @@ class Search:
                 if need and other is not None and other.comparison.verdict == "passed":
                     trial.needs.append(need)
             else:
-                return trial
+                return self._narrowed(trial)
+
+    def _narrowed(self, trial: Trial) -> Trial:
+        """A smaller size draws other values too. So a size is blamed only if other draws of it also fail."""
+        reseeded, sizes = self.source.reseeded, [need for need in trial.needs if _SIZE.search(need)]
+        if not sizes or reseeded is None:
+            return trial
+        others = (self.attempt(reseeded(trial.description, seed)) for seed in (102, 104))
+        if any(other is not None and not other.comparison.failed for other in others):
+            trial.needs = [need for need in trial.needs if need not in sizes]
+        if (inputs := self.source.part(trial.inputs, trial.comparison.index)) is not None:
+            with suppress(NotAsked):
+                self.announce(inputs)
+                part = evaluate(self.law, self.probe, inputs, trial.description)
+                if _same_failure(part.comparison, trial.comparison):
+                    return replace(part, needs=[need for need in trial.needs if need not in sizes])
+        return trial
 
     def _try(self, description: Any, probe: Probe, source: Source) -> Trial:
         inputs = source.build(description)

@@ -113,6 +113,7 @@ def _sizes(choices: Choices) -> Iterator[Recipe]:
     gpt, half, large = VOCABULARIES
     yield from (
         Recipe((2,), gpt, spike="last"),
+Recipe((), gpt),
         Recipe((), gpt, mask="leading", settings=_all_set(choices, 0)),
     )
     yield from (Recipe((), half, "zeros"), Recipe((), large, scale=0.1, spike="last"))

@@ -135,7 +135,7 @@ def simpler(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
             yield f"a {layout} view as argument {index + 1}", replace(r, layouts=plain)
     count = math.prod(r.rows)
     if r.rows:
-        yield "more than one row" if count > 1 else "a leading axis", replace(r, rows=())
+        yield {1: "a leading axis", 2: "more than one row"}.get(count, ""), replace(r, rows=())
     if len(r.rows) > 1:
         yield f"rank {len(r.shape)}", replace(r, rows=(count,))
         yield "", replace(r, rows=tuple(min(size, 2) for size in r.rows))
@@ -144,7 +144,7 @@ def simpler(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
         yield f"{count:,} rows; passes with {count - 1:,}", replace(r, rows=(count - 1,))
     yield "an ignored target", replace(r, ragged=False)
     yield "the lowest finite value", replace(r, lowest=False)
-    yield "a masked entry (-inf, or a probability of 0)", replace(r, mask=None, lowest=False)
+    yield "a masked entry (-inf, or an exact 0)", replace(r, mask=None, lowest=False)
     yield f"a common offset, here {r.offset:g}", replace(r, offset=0.0)
     yield "", replace(r, partner="other")
     yield f"a dominant entry in the {r.spike} place", replace(r, spike=None, height=None)

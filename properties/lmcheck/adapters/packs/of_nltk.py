@@ -35,7 +35,8 @@ def own_pipeline(corpus: list[list[str]], order: int, model: str) -> Any:
     return fitted.score
 
 
-# NLTK's vocabulary also counts <s> and <UNK>. Its pipeline pads nothing at order 1, so no string ends there.
+# NLTK's vocabulary also counts <s> and <UNK>. At order 1 its pipeline pads nothing, and its
+# Kneser-Ney has no bigrams to count.
 exact = partial(subject, "ngram", extra_symbols=["<s>", "<UNK>"])
 piped = partial(exact, min_order=2)
 
@@ -50,7 +51,7 @@ stupid = exact(name="nltk.StupidBackoff", smoothing="stupid_backoff")(
 witten_bell = exact(name="nltk.WittenBell", smoothing="witten_bell")(
     partial(our_padding, model="witten_bell")
 )
-kneser_ney = exact(name="nltk.KneserNey", smoothing="kneser_ney")(partial(our_padding, model="kneser_ney"))
+kneser_ney = exact(name="nltk.KneserNey", smoothing="kneser_ney", min_order=2)(partial(our_padding, model="kneser_ney"))
 
 piped_mle = piped(name="nltk.MLE_pipeline")(partial(own_pipeline, model="mle"))
 piped_laplace = piped(name="nltk.Laplace_pipeline")(partial(own_pipeline, model="laplace"))
