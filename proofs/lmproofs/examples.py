@@ -60,14 +60,27 @@ def constant_stop(chance: Any) -> FiniteStateModel:
 def bigram(rows: dict[str, Sequence[int]], start: str = BOS) -> FiniteStateModel:
     """From whole-number weights on a, b, c and eos."""
     outputs = ("a", "b", "c", EOS)
-    table = {state: dict(zip(outputs, (Fraction(n, sum(row)) for n in row), strict=True)) for state, row in rows.items()}
+    table = {
+        state: dict(zip(outputs, (Fraction(n, sum(row)) for n in row), strict=True))
+        for state, row in rows.items()
+    }
     return FiniteStateModel(table, start=start)
 
 
 #: State c can never be left.
-WITH_A_TRAP: dict[str, Sequence[int]] = {BOS: (3, 2, 0, 1), "a": (1, 1, 1, 1), "b": (1, 0, 0, 1), "c": (0, 0, 1, 0)}
+WITH_A_TRAP: dict[str, Sequence[int]] = {
+    BOS: (3, 2, 0, 1),
+    "a": (1, 1, 1, 1),
+    "b": (1, 0, 0, 1),
+    "c": (0, 0, 1, 0),
+}
 #: Tight as it stands, but eos is not among the two likeliest symbols after b or c.
-TRUNCATABLE: dict[str, Sequence[int]] = {BOS: (4, 3, 2, 1), "a": (4, 2, 1, 3), "b": (1, 4, 3, 2), "c": (1, 3, 4, 2)}
+TRUNCATABLE: dict[str, Sequence[int]] = {
+    BOS: (4, 3, 2, 1),
+    "a": (4, 2, 1, 3),
+    "b": (1, 4, 3, 2),
+    "c": (1, 3, 4, 2),
+}
 
 
 def unweighted_local_loss(p: LanguageModel, q: LanguageModel, max_length: int) -> float:

@@ -45,7 +45,9 @@ _running = _stacked(
 @click.argument("targets", nargs=-1)
 @_naming
 @click.option("--dtype", "dtypes", multiple=True, metavar="DTYPE", help="Check this dtype. Repeatable.")
-@click.option("--law", "laws", multiple=True, metavar="GLOB", help="Check only these laws. Repeatable.")
+@click.option(
+    "--law", "laws", multiple=True, metavar="GLOB", help="Check only these laws, kinds or claims. Repeatable."
+)
 @click.option("--seed", type=int, default=0, show_default=True, help="The seed of the random search.")
 @click.option(
     "--max-examples",

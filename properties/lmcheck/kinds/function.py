@@ -64,7 +64,9 @@ class ArrayProbe(Probe):
         if not 0 < depth <= len(index):
             return None
         shape = (-1,) if self.kind.separable == "rows" else (1,)
-        cut = map_arrays(lambda a: np.array(a[index[:depth]]).reshape(shape) if a.shape == first.shape else a, inputs)
+        cut = map_arrays(
+            lambda a: np.array(a[index[:depth]]).reshape(shape) if a.shape == first.shape else a, inputs
+        )
         return dict(cut)
 
     def prepare(self) -> None:

@@ -35,7 +35,7 @@ def _vectors(recipe: Recipe, precision: Precision, min_norm: float) -> Inputs:
         "other": b,
         "same": a,
         "near": 1e-3 * b - a,
-"peaked": features(replace(recipe, spike="middle"), precision, 1),
+        "peaked": features(replace(recipe, spike="middle"), precision, 1),
         "masked": features(Recipe(recipe.rows, recipe.width), precision),
     }[recipe.partner]
     vectors = {}
@@ -64,7 +64,9 @@ def _distributions(
     q = {
         "other": partial(unmasked.probabilities, name, 1),
         "same": partial(recipe.probabilities, name),
-"peaked": partial(replace(unmasked, spike="middle", height=math.log(recipe.width) + 5).probabilities, name),
+        "peaked": partial(
+            replace(unmasked, spike="middle", height=math.log(recipe.width) + 5).probabilities, name
+        ),
         "near": partial(replace(recipe, scale=recipe.scale * 1.01).probabilities, name),
         "masked": partial(recipe.probabilities, name, 1),
     }[recipe.partner]()
@@ -88,7 +90,9 @@ def _labelled(recipe: Recipe, precision: Precision, *, rank: int, **options: Any
     targets = targets.reshape(logits.shape[:-1])
     if "ignore_index" in options:
         if recipe.ragged:
-            ignored = generator.random(targets.shape) < np.linspace(0, 0.6, count).reshape(targets.shape)
+            # From few to many, or nearly all, as when only the answers to long prompts are scored.
+            shares = np.linspace(*(0.9, 0.97) if recipe.seed % 4 == 2 else (0, 0.6), count)
+            ignored = generator.random(targets.shape) < shares.reshape(targets.shape)
             ignored[(-1,) * (1 if recipe.seed % 4 == 1 else rank)] = len(targets) > 1
             targets = np.where(ignored, options["ignore_index"], targets)
         if targets.flat[0] == options["ignore_index"]:

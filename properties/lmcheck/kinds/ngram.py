@@ -51,7 +51,10 @@ class NGram(Probe):
     def smooths(self, prob: Any, corpus: list[list[str]], order: int) -> bool:
         """Whether it gives mass to an unseen n-gram. If not, it may be plain counting, which has no unseen context."""
         contexts, counts = self.contexts(corpus, order), exact.ngram.fit(corpus, order)
-        unseen = [[w in counts.vocabulary and not counts.prob(w, u) for w in self.vocabulary(corpus)] for u in contexts]
+        unseen = [
+            [w in counts.vocabulary and not counts.prob(w, u) for w in self.vocabulary(corpus)]
+            for u in contexts
+        ]
         return bool((self.table(prob, corpus, order, contexts).value[np.array(unseen)] > 0).any())
 
     def fit(self, corpus: list[list[str]], order: int) -> Any:
@@ -124,6 +127,9 @@ def _boundaries(thorough: bool) -> Iterator[_Text]:
         yield _random_text(WORDS, 12, 12, order, order)
     yield from (_random_text([f"w{n}" for n in range(400)], 8, 300, order, order) for order in (2, 5))
     yield _Text(((("a", "b"), 3000), (("a",), 1), (("b", "c"), 300)), 3)
+    for size in (15, 16, 255, 256) if thorough else ():  # With eos or bos, these just fill a packed key.
+        words = [str(n) for n in range(size)]
+        yield _Text((*_random_text(words[:4], 20, 6, 3, size).strings, (tuple(words), 1)), 3)
     if thorough:
         yield _Text(((("a",) * 70_000, 1), (("b", "a"), 2)), 2)
 

@@ -108,7 +108,14 @@ _ADAM = _SHARED | {"beta1": (0.9, 0.0, 0.5), "beta2": (0.999, 0.5, 0.95), "eps":
 _ADAM_ARGUMENTS = ("w", "grads", "lr", "beta1", "beta2", "eps")
 _PLACEMENT = {"eps_placement": choice(*EPS_PLACEMENTS)}
 
-_kind = partial(function_kind, catalogue=mistakes.CATALOGUE, build=_history, arrays=2, may_change=("w",), separable="entries")
+_kind = partial(
+    function_kind,
+    catalogue=mistakes.CATALOGUE,
+    build=_history,
+    arrays=2,
+    may_change=("w",),
+    separable="entries",
+)
 SGD = _kind(
     "sgd",
     "Each step sets v ← momentum·v + g + decay·w, then w ← w − lr·v.",

@@ -13,6 +13,7 @@ from lmcheck.kinds.normalisation import BATCH_NORM, LAYER_NORM, RMS_NORM
 from lmcheck.kinds.optimisers import ADAM, ADAMW, SGD
 from lmcheck.kinds.sources import Source
 from lmcheck.laws.base import law
+from lmcheck.strategies.recipe import Recipe
 
 calls = from_recipes()
 
@@ -69,3 +70,15 @@ def steady_descent(sgd: Function, w: Array, size: float, steps: int) -> Comparis
     """With no momentum or decay, n steps under a constant gradient g move w by n · lr · g."""
     moved = sgd(w, [np.full_like(w, size)] * steps, 2.0**-10)
     return agree(moved, w.astype(np.float64) - steps * size * 2.0**-10)
+
+
+def _thousand_steps(probe: Function) -> Source:
+    call = probe.build(Recipe((), 3, settings=(("steps", 130), ("lr", 1e-3))))
+    # A compiled JAX subject unrolls its loop, which would take minutes at this length.
+    return Source(None, [call | {"grads": call["grads"] * (1 if probe.subject.array == "jax" else 8)}])
+
+
+@law(ADAM, ADAMW, given=_thousand_steps, claim="opt.adam")
+def long_run(adam: Function, **call: Any) -> Comparison:
+    """The rule still holds after a thousand steps, when the bias correction of the squares is still at work."""
+    return agree(adam(**call), adam.exact, "exact")

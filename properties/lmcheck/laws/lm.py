@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lmcheck.core.comparison import Comparison, Witness, holds
-from lmcheck.core.errors import NotAsked
+from lmcheck.core.errors import Fault, NotAsked
 from lmcheck.core.precision import Array
 from lmcheck.kinds.lm import paths
 from lmcheck.kinds.lm.guarded import Guarded
@@ -98,9 +98,10 @@ def prefix_consistent(model: Model, ids: Array, cut: int) -> Comparison:
 
 @law(LM, given=strings, claim="lm.next_symbol", needs=("logits", "next_logits"))
 def next_logits(model: Model, ids: Array) -> Comparison:
-    """`next_logits` is the last row of `logits`."""
+    """`next_logits` is the last row of `logits`, even just after ids that differ only in their first place."""
+    other = np.append(_others(model, ids[:1]), ids[1:])
     last = path(paths.full_pass, ids, slice(-1, None))
-    return model.same(path(paths.next_row, ids), last, places=[f"position {len(ids) - 1}"])
+    return model.same(path(paths.next_row, ids, other), last, places=[f"position {len(ids) - 1}"])
 
 
 def _chunks(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
@@ -133,7 +134,14 @@ def _batch_chunks(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
 def padded_cache(model: Model, ids: Array, mask: Array, cuts: list[int]) -> Comparison:
     """Cached decoding of a padded batch equals each row alone."""
     ours = path(paths.cached_batch, ids, mask, cuts)
-    comparison = model.same(ours, path(paths.each_alone, ids, mask), places=_rows(mask))
+    try:
+        comparison = model.same(ours, path(paths.each_alone, ids, mask), places=_rows(mask))
+    except Fault as fault:
+        if fault.cause.startswith("raised") and not all(
+            real.any(1).all() for real in np.split(mask, cuts, axis=1)
+        ):
+            raise NotAsked from None  # A model may refuse a chunk in which some row is all padding.
+        raise
     return replace(comparison, investigate=partial(lm_findings.of_padded_cache, model, ids, mask, cuts))
 
 

@@ -101,7 +101,7 @@ masks = trials(
     (_with(Recipe((), 4097, "descending", offset=4.01), rate=0.9), 24),
     (_with(replace(_ONES, rows=(6,), width=40, layouts=("broadcast",)), rate=0.5), 12),
     (_with(replace(_ONES, rows=(2,), width=131_073), rate=0.001), 2),
-    (_with(replace(_ONES, rows=(512,), width=256), rate=0.1), 2),
+    (_with(replace(_ONES, rows=(512,), width=256), rate=0.04), 2),
     (_with(replace(_ONES, width=65_537), rate=0.99), 2),
 )
 
@@ -233,8 +233,9 @@ rows = trials(
     (_with(Recipe((), 130, scale=6.0, layouts=("stepped",)), n=8000, temperature=3.0), 1),
     (_with(Recipe((), 7, scale=0.02), n=5000, temperature=0.02), 1),
     (_with(_FEW, n=1), 300),
-(_with(Recipe((), 3, "zeros", offset=1e8), n=2000), 1),
-(_with(Recipe((), 4097, mask="all_but_one"), n=4000), 2),
+    *((_with(Recipe((), 1025, spike="last", height=2), n=4000, temperature=t), 1) for t in (0.5, 3.0)),
+    (_with(Recipe((), 3, "zeros", offset=1e8), n=2000), 1),
+    (_with(Recipe((), 4097, mask="all_but_one"), n=4000), 2),
     (_with(Recipe((), 1000, "zeros"), n=4000), 2),
     (_with(Recipe((), 4097, "zeros", spike="last", height=25), n=1000), 1),
     (_with(Recipe((), 50_257, "zeros"), n=333), 3),
@@ -266,7 +267,9 @@ def draws_independent(sampler: Sampler, repeats: int, **call: Any) -> Comparison
     return statistics.drawn_independently(sampler.draws(repeats, **call), *_bounds(sampler, **call))
 
 
-def _bounds(sampler: Sampler, logits: Array, temperature: float = 1.0, offset_tier: bool = True, **_: Any) -> tuple[Array, Array]:
+def _bounds(
+    sampler: Sampler, logits: Array, temperature: float = 1.0, offset_tier: bool = True, **_: Any
+) -> tuple[Array, Array]:
     """Each id's probability, less and plus what rounding allows."""
     x = logits.astype(np.float64)
     p = lmref.softmax(x, temperature=temperature)

@@ -55,11 +55,15 @@ def mean_is(
 def independent(draws: Draws, view: Callable[[Any], Any] = np.asarray) -> Comparison:
     """Entries at a fixed distance, along any axis or across seeds, do not rise and fall together."""
     shape = draws.values.shape
-    steps: list[tuple[int | None, int]]
-    steps = [(axis, lag) for axis, size in enumerate(shape) for lag in (1, 2, 3) if 2 * lag <= size]
-    steps += [(None, 2**power) for power in range(2, 18) if 2 ** (power + 1) <= math.prod(shape[1:])]
+    steps: list[tuple[int | None, int, int]]
+    steps = [(axis, lag, 0) for axis, size in enumerate(shape) for lag in (1, 2, 3) if 2 * lag <= size]
+    # Blocks of a power of two are paired in both ways, since a reused stream may start at either.
+    blocks = [2**power for power in range(2, 18)]
+    steps += [
+        (None, lag, skip) for lag in blocks for skip in (0, lag) if skip + 2 * lag <= math.prod(shape[1:])
+    ]
     seen = draws._replace(values=view(draws.values), code=f"{draws.code}\ndraws = np.{view.__name__}(draws)")
-    return all_of(*(chance(seen, _pairs(axis, lag), 0.5, 0.5, concordant, axis, lag) for axis, lag in steps))
+    return all_of(*(chance(seen, _pairs(*step[:2]), 0.5, 0.5, concordant, *step) for step in steps))
 
 
 def follows(draws: Draws, low: Array, high: Array) -> Comparison:
@@ -119,9 +123,9 @@ def repeats(draws: Any) -> Any:
     return draws[:, 0:-1:2] == draws[:, 1::2]
 
 
-def concordant(draws: Any, axis: int | None, lag: int) -> Any:
+def concordant(draws: Any, axis: int | None, lag: int, skip: int = 0) -> Any:
     """For two pairs (a, b) and (a′, b′), whether a − a′ and b − b′ share a sign: a fair coin if all are independent."""
-    rows = draws.reshape(len(draws), -1) if axis is None else np.moveaxis(draws, axis, -1)
+    rows = draws.reshape(len(draws), -1)[:, skip:] if axis is None else np.moveaxis(draws, axis, -1)
     blocks = rows[..., : rows.shape[-1] // (2 * lag) * 2 * lag].reshape(-1, 2, lag).astype(np.float64)
     a, b = blocks[:, 0].ravel(), blocks[:, 1].ravel()
     half = len(a) // 2

@@ -119,4 +119,4 @@ def joined(groups: Sequence[Sequence[Task]]) -> list[Task]:
 
 
 def _matches(law: str, pattern: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for name in (law, *law.split("/")))
+    return any(fnmatch.fnmatchcase(name, pattern) for name in (law, *law.split("/"), LAWS[law].claim or law))

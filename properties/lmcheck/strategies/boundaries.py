@@ -17,15 +17,10 @@ CUBE = Recipe((2, 3), 7, ragged=True)
 
 def light(choices: Choices) -> Iterator[Recipe]:
     """One small input of each sort, for a law that relates several calls."""
-    yield from (
-        ORDINARY,
-        CUBE,
-        Recipe((), 1),
-        Recipe((3,), 129, spike="last"),
-        replace(ORDINARY, pattern="ties"),
-    )
+    yield from (ORDINARY, CUBE, Recipe((), 1), replace(ORDINARY, pattern="ties"))
     yield from (replace(ORDINARY, mask="random"), replace(ORDINARY, pattern="rows_apart"))
     yield replace(CUBE, settings=tuple((name, values[1 % len(values)]) for name, values in choices.items()))
+    yield Recipe((3,), 129, spike="last")
 
 
 def each_setting(choices: Choices) -> Iterator[Recipe]:
@@ -37,8 +32,7 @@ def each_setting(choices: Choices) -> Iterator[Recipe]:
 
 def thorough(choices: Choices, arguments: int, *, sized: bool = True) -> Iterator[Recipe]:
     """Every class of input, for a call with this many arrays. Small ones come first."""
-    yield from light(choices)
-    yield from _values()
+    yield from sorted([*light(choices), *_values()], key=lambda recipe: recipe.width > 7)
     yield from _layouts(choices, arguments)
     yield from _settings(choices)
     yield from _sizes(choices) if sized else (Recipe((2,), width, spike="last") for width in (2, 33, 1025))
@@ -83,7 +77,12 @@ def _layouts(choices: Choices, arguments: int) -> Iterator[Recipe]:
 
 def _settings(choices: Choices) -> Iterator[Recipe]:
     singles = [(name, value) for name, values in choices.items() for value in values[1:]]
-    hard = (CUBE, replace(ORDINARY, mask="random", offset=300.0), Recipe((3,), 129, scale=1e-3))
+    hard = (
+        CUBE,
+        replace(ORDINARY, mask="random", offset=300.0),
+        Recipe((3,), 129, scale=1e-3),
+        Recipe((3,), 129, scale=2.0),
+    )
     for setting, base in product(singles, hard):
         yield replace(base, settings=(setting,))
     # Every pair of options meets, each value of the one with a value of the other.
@@ -105,15 +104,23 @@ def _sizes(choices: Choices) -> Iterator[Recipe]:
     )
     yield from (Recipe((2,), 4097, mask=mask) for mask in ("leading", "trailing"))
     yield from (Recipe((2,), 4097, offset=offset, seed=1) for offset in (-300.0, 1e4))
-    yield from (Recipe((), 1000, "zeros", spike="first", height=5), Recipe((), 4097, "zeros", partner="peaked"))
+    yield from (
+        Recipe((), 1000, "zeros", spike="first", height=5),
+        Recipe((), 4097, "zeros", partner="peaked"),
+    )
     yield from (Recipe((2,), 1025, ragged=True, settings=_all_set(choices, turn)) for turn in range(3))
     yield from (Recipe((rows,), 3, ragged=True) for rows in (9, 33, 257, 1025))
-    yield from (Recipe((65,), 129, ragged=True), Recipe((3, 130), 3, ragged=True))
+    yield from (
+        Recipe((65,), 129, ragged=True),
+        Recipe((3, 130), 3, ragged=True),
+        Recipe((6, 40), 3, ragged=True, seed=2),
+    )
     yield from (Recipe((20_000,), 3, scale=8.0), Recipe((70_001,), 2, scale=2.0))
     gpt, half, large = VOCABULARIES
     yield from (
         Recipe((2,), gpt, spike="last"),
-Recipe((), gpt),
+        Recipe((), gpt),
+        Recipe((), gpt, "ramp", settings=_all_set(choices, 2)),
         Recipe((), gpt, mask="leading", settings=_all_set(choices, 0)),
     )
     yield from (Recipe((), half, "zeros"), Recipe((), large, scale=0.1, spike="last"))

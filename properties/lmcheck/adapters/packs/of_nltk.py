@@ -51,7 +51,9 @@ stupid = exact(name="nltk.StupidBackoff", smoothing="stupid_backoff")(
 witten_bell = exact(name="nltk.WittenBell", smoothing="witten_bell")(
     partial(our_padding, model="witten_bell")
 )
-kneser_ney = exact(name="nltk.KneserNey", smoothing="kneser_ney", min_order=2)(partial(our_padding, model="kneser_ney"))
+kneser_ney = exact(name="nltk.KneserNey", smoothing="kneser_ney", min_order=2)(
+    partial(our_padding, model="kneser_ney")
+)
 
 piped_mle = piped(name="nltk.MLE_pipeline")(partial(own_pipeline, model="mle"))
 piped_laplace = piped(name="nltk.Laplace_pipeline")(partial(own_pipeline, model="laplace"))

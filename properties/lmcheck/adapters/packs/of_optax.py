@@ -37,11 +37,18 @@ def sgd(w: Any, grads: list[Any], lr: float, momentum: float, weight_decay: floa
     return stepped(optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(lr, momentum)), w, grads)
 
 
-@own("adam", name="optax.adam")
+def normal_eps(
+    w: Any, grads: list[Any], lr: float, beta1: float, beta2: float, eps: float, *_: float
+) -> bool:
+    """Optax refuses, with a clear error, an eps that the dtype would flush to zero."""
+    return bool(eps >= float(jax.numpy.finfo(w.dtype).tiny))
+
+
+@own("adam", name="optax.adam", accepts=normal_eps)
 def adam(w: Any, grads: list[Any], lr: float, beta1: float, beta2: float, eps: float) -> Any:
     return stepped(optax.adam(lr, beta1, beta2, eps), w, grads)
 
 
-@own("adamw", name="optax.adamw")
+@own("adamw", name="optax.adamw", accepts=normal_eps)
 def adamw(w: Any, grads: list[Any], lr: float, beta1: float, beta2: float, eps: float, decay: float) -> Any:
     return stepped(optax.adamw(lr, beta1, beta2, eps, weight_decay=decay), w, grads)

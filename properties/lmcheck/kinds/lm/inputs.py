@@ -63,7 +63,8 @@ def plans(shape: Shape, data: Callable[[Model, Array, Array, Plan], Inputs], *, 
 
         def build(plan: Plan) -> Inputs:
             ids, mask = np.array(plan.ids, np.int64), np.array(plan.mask, np.int64)
-            if not mask[:, : (*plan.cuts, None)[0]].any(1).all():
+            runs = [np.diff(chunk, prepend=0).clip(0).sum(1) for chunk in np.split(mask, plan.cuts, axis=1)]
+            if not mask.any(1).all() or np.max(runs) > 1:  # Pads lie at the ends of a chunk.
                 raise NotAsked
             return data(probe, ids, mask, plan)
 
@@ -108,6 +109,27 @@ class _Maker:
         yield from (self.plan(longest, seed) for seed in range(1 if costly or longest > 600 else 4))
         if self.shape.batch and not costly:
             yield from (self.plan(min(6, longest), rows, rows) for rows in (1, 9, 17, 33, 65))
+        yield from self._look_alikes() if self.shape.batch else self._vocabulary()
+
+    def _look_alikes(self) -> Iterator[Plan]:
+        """Rows that differ in nothing but their padding, since they hold only an id that pads often do."""
+        for seed, filler in enumerate({0, self.probe.member("pad", 0) % self.probe.model.vocab_size}):
+            plan = self.plan(min(6, self.longest), 6 * seed, 4)
+            yield Plan.of(np.full(np.shape(plan.ids), filler), np.array(plan.mask), plan.cuts, plan.seed)
+        if self.shape.cuts and "left" in self.sides and self.longest >= 5:
+            # A short prompt, whose padding fills the first chunk of a long one.
+            yield Plan.of(np.array(self.plan(5, 0, 2).ids), np.array([[1] * 5, [0, 0, 0, 1, 1]]), (2, 4), 0)
+
+    def _vocabulary(self) -> Iterator[Plan]:
+        """Every id of a small vocabulary, since one rare id may be the only one with an outlier."""
+        size, room = self.probe.model.vocab_size, min(self.longest, 256) - 1
+        for start in (
+            range(0, size, room)
+            if self.shape.cuts and not self.probe.costly and 0 < size <= 32 * room
+            else ()
+        ):
+            ids = np.array([[0, *range(start, min(start + room, size))]])
+            yield Plan.of(ids, np.ones_like(ids), (1,), start)
 
     def plan(self, length: int, seed: int, rows: int | None = None) -> Plan:
         generator = np.random.default_rng([seed, length])

@@ -25,7 +25,8 @@ def after_another(model: Any, ids: Any, other: Any) -> Any:
     return full_pass(model, ids)
 
 
-def next_row(model: Any, ids: Any) -> Any:
+def next_row(model: Any, ids: Any, other: Any) -> Any:
+    model.next_logits(other)
     return np.asarray(model.next_logits(ids))[None]
 
 

@@ -158,12 +158,12 @@ CATALOGUE = {
     ],
     "entropy": [*_OF_DISTRIBUTIONS, ignored_strides(lmref.entropy)],
     "kl_divergence": [
-        *_OF_DISTRIBUTIONS,
         mistake(
             "where p and q are both 0, 0 · log 0 gives NaN",
             "infinity",
             partial(_divergence, guard=lambda p, q: (p > 0) | (q == 0)),
         ),
+        *_OF_DISTRIBUTIONS,
         mistake(
             "entries where q is 0 are left out",
             "infinity",

@@ -18,7 +18,13 @@ from lmref.tightness import Head
 
 
 def _all_refused(calls: dict[str, list[Callable[[], Any]]]) -> Comparison:
-    return all_of(*(about(f"{words}, case {n}", refused(call, words)) for words, each in calls.items() for n, call in enumerate(each)))
+    return all_of(
+        *(
+            about(f"{words}, case {n}", refused(call, words))
+            for words, each in calls.items()
+            for n, call in enumerate(each)
+        )
+    )
 
 
 @theory("softmax.definition")
@@ -27,7 +33,11 @@ def functions_refuse_what_is_undefined() -> Comparison:
     x, loss = [0.0, 1.0], partial(lmref.cross_entropy, [[0.0, 1.0]])
     return _all_refused(
         {
-            "temperature": [partial(f, temperature=t) for f in (partial(lmref.softmax, x), Softmax, Decoding) for t in (0, math.inf)],
+            "temperature": [
+                partial(f, temperature=t)
+                for f in (partial(lmref.softmax, x), Softmax, Decoding)
+                for t in (0, math.inf)
+            ],
             "finite score": [partial(lmref.softmax, [x, [bad, -math.inf]]) for bad in (-math.inf, math.nan)],
             "negative": [partial(lmref.entropy, [-0.1, 1.1]), partial(lmref.kl_divergence, x, [1.1, -0.1])],
             "log_base": [partial(lmref.entropy, x, log_base=1)],
@@ -39,7 +49,9 @@ def functions_refuse_what_is_undefined() -> Comparison:
             "at most 1": [partial(lmref.top_p, x, 0), partial(Decoding, top_p=1.1)],
             "rate": [partial(lmref.dropout, x, rate, 0) for rate in (-0.1, 1)],
             "eps": [partial(lmref.rms_norm, x, 1, -0.1), partial(lmref.Adam, eps_placement="inside")],
-            "betas": [partial(lmref.Adam, **{name: beta}) for name in ("beta1", "beta2") for beta in (1, -0.1)],  # type: ignore[arg-type]
+            "betas": [
+                partial(lmref.Adam, **{name: beta}) for name in ("beta1", "beta2") for beta in (1, -0.1)
+            ],  # type: ignore[arg-type]
             "radius": [partial(Head([[1.0], [0.0]], 1).ball_floor, r, p=p) for r, p in ((-0.1, 2), (1, 0.9))],
         }
     )
@@ -54,19 +66,35 @@ def models_refuse_what_is_undefined() -> Comparison:
         {
             "cannot be words": [partial(Alphabet, ["a", word]) for word in (BOS, EOS)],
             "total 1": [partial(FiniteStateModel, {BOS: row}) for row in ({EOS: 0.999}, {"a": -1, EOS: 2})],
-            "no distribution": [partial(FiniteStateModel, table) for table in ({BOS: {"a": 1}}, {"a": {EOS: 1}})],
-            "rows": [partial(RepresentationModel, ALPHABET, np.zeros(shape), np.array) for shape in ((3, 1), (4,))],
-            "empty": [partial(f, []) for f in (estimation.empirical, model.cross_entropy, partial(ngram.fit, order=2))],
+            "no distribution": [
+                partial(FiniteStateModel, table) for table in ({BOS: {"a": 1}}, {"a": {EOS: 1}})
+            ],
+            "rows": [
+                partial(RepresentationModel, ALPHABET, np.zeros(shape), np.array) for shape in ((3, 1), (4,))
+            ],
+            "empty": [
+                partial(f, [])
+                for f in (estimation.empirical, model.cross_entropy, partial(ngram.fit, order=2))
+            ],
             "unknown word": [partial(model.prob, "a", "z")],
             "order": [partial(ngram.fit, TEXT, 0)],
             "smoothing": [partial(ngram.fit, TEXT, 2, "good_turing")],
             "discount": [partial(ngram.fit, TEXT, 2, "kneser_ney", discount=d) for d in (-0.1, 1.1)],
-            "ARPA": [partial(ngram.write_arpa, ngram.fit(*fit), "") for fit in (([["a b"]], 2), ([[""]], 2), (TEXT, 2, "stupid_backoff"))],  # type: ignore[arg-type]
+            "ARPA": [
+                partial(ngram.write_arpa, ngram.fit(*fit), "")
+                for fit in (([["a b"]], 2), ([[""]], 2), (TEXT, 2, "stupid_backoff"))
+            ],  # type: ignore[arg-type]
             "tokens": [partial(rnn, tokens) for tokens in ([0], [0, 4], [-1, 0], [[0, 1], [0, 1]])],
-            "detach_every": [partial(rnn, [0, 1], truncate=1, detach_every=1), partial(rnn, [0, 1], truncate=0)],
+            "detach_every": [
+                partial(rnn, [0, 1], truncate=1, detach_every=1),
+                partial(rnn, [0, 1], truncate=0),
+            ],
             "activation": [partial(rnn, [0, 1], activation="gelu")],
             "string": [partial(neural.teacher_forced, ALPHABET, strings) for strings in ([], ["z"], [[BOS]])],
             "too few": [partial(neural.split, TEXT[:2])],
-            "training needs": [partial(neural.train, model, data, epochs=0), partial(neural.train, model, data._replace(train=[]))],
+            "training needs": [
+                partial(neural.train, model, data, epochs=0),
+                partial(neural.train, model, data._replace(train=[])),
+            ],
         }
     )

@@ -13,7 +13,17 @@ import lmref
 from lmcheck.core.comparison import Comparison, all_of
 from lmcheck.kinds.sources import drawn
 from lmcheck.laws.base import theory
-from lmcheck.laws.theory.support import below, close, distribution_pairs, equal, floats, has_digits, no_more, small_corpora, vectors
+from lmcheck.laws.theory.support import (
+    below,
+    close,
+    distribution_pairs,
+    equal,
+    floats,
+    has_digits,
+    no_more,
+    small_corpora,
+    vectors,
+)
 from lmcheck.strategies.arrays import seeds
 from lmcheck.strategies.language import build_model, descriptions
 from lmproofs import examples
@@ -32,11 +42,16 @@ def _over(corpus: Corpus, model: dict[str, Any]) -> Any:
     return build_model(model | smoothed | {"symbols": Alphabet.of([*corpus, ["a"]]).symbols})
 
 
-@theory("est.empirical", drawn(0.1, weights=st.lists(st.integers(1, 5), min_size=2, max_size=3), size=st.integers(1, 3)))
+@theory(
+    "est.empirical",
+    drawn(0.1, weights=st.lists(st.integers(1, 5), min_size=2, max_size=3), size=st.integers(1, 3)),
+)
 def empirical_is_unbiased(weights: list[int], size: int) -> Comparison:
     """Averaged over every sample of N strings, the relative frequency of a string is its true probability."""
     truth = {("a",) * n: Fraction(weight, sum(weights)) for n, weight in enumerate(weights)}
-    samples = [(math.prod(truth[s] for s in sample), empirical(sample)) for sample in product(truth, repeat=size)]
+    samples = [
+        (math.prod(truth[s] for s in sample), empirical(sample)) for sample in product(truth, repeat=size)
+    ]
     return equal({s: sum(chance * seen.get(s, 0) for chance, seen in samples) for s in truth}, truth)
 
 
@@ -50,16 +65,28 @@ def empirical_by_symbol(corpus: Corpus) -> Comparison:
 def local_form_equals_global(corpus: Corpus, model: dict[str, Any]) -> Comparison:
     """Next-symbol cross-entropies, eos included and weighted by the prefix's probability, add up to H(p, q)."""
     p, q = empirical_model(corpus), _over(corpus, model)
-    return close(estimation.local_cross_entropy(p, q, _LONGEST), estimation.cross_entropy(p, q, _LONGEST), steps=64)
+    return close(
+        estimation.local_cross_entropy(p, q, _LONGEST), estimation.cross_entropy(p, q, _LONGEST), steps=64
+    )
 
 
 @theory("ce.local_form")
 def unweighted_local_form_is_wrong() -> Comparison:
     """Without the weights and eos, the sum misses the truth in four cases, and prefers a wrong model."""
     square, skewed, two, three = ["aa", "ab", "ba", "bb"], ["aa", "ab", "ba", "ba"], math.log(2), math.log(3)
-    cases = [([""], ["", "a"], two, 0), (square, square, 2 * two, 4 * two), (skewed, skewed, 1.5 * two, 2.5 * two), (skewed, skewed[:3], three, 1.5 * three)]
+    cases = [
+        ([""], ["", "a"], two, 0),
+        (square, square, 2 * two, 4 * two),
+        (skewed, skewed, 1.5 * two, 2.5 * two),
+        (skewed, skewed[:3], three, 1.5 * three),
+    ]
     losses = (estimation.cross_entropy, estimation.local_cross_entropy, examples.unweighted_local_loss)
-    return all_of(*(close([loss(empirical_model(p), empirical_model(q), 2) for loss in losses], [true, true, wrong]) for p, q, true, wrong in cases))
+    return all_of(
+        *(
+            close([loss(empirical_model(p), empirical_model(q), 2) for loss in losses], [true, true, wrong])
+            for p, q, true, wrong in cases
+        )
+    )
 
 
 @theory("ce.asymmetric")
@@ -86,14 +113,18 @@ def best_code_is_within_a_bit(pair: list[list[float]]) -> Comparison:
         heapq.heappush(weights, merged)
         length += merged
     lopsided = exact.entropy([Fraction(9, 10), Fraction(1, 10)], log_base=2)
-    return all_of(no_more(bits, length), below(length, bits + 1), has_digits(lopsided, "0.4689955935892812212535893"))
+    return all_of(
+        no_more(bits, length), below(length, bits + 1), has_digits(lopsided, "0.4689955935892812212535893")
+    )
 
 
 @theory("ce.gibbs", data_and_model)
 def no_model_beats_the_data(corpus: Corpus, model: dict[str, Any]) -> Comparison:
     """H(p, q) ≥ H(p, p), so the empirical distribution has the least loss on its own corpus."""
     p = empirical_model(corpus)
-    return no_more(estimation.cross_entropy(p, p, _LONGEST), estimation.cross_entropy(p, _over(corpus, model), _LONGEST))
+    return no_more(
+        estimation.cross_entropy(p, p, _LONGEST), estimation.cross_entropy(p, _over(corpus, model), _LONGEST)
+    )
 
 
 @theory("kl.decomposition", data_and_model)
@@ -101,7 +132,11 @@ def kl_is_excess_cross_entropy(corpus: Corpus, model: dict[str, Any]) -> Compari
     """KL(p‖q) = H(p, q) − H(p), over strings."""
     p, q = empirical_model(corpus), _over(corpus, model)
     loss = estimation.cross_entropy(p, q, _LONGEST)
-    return close(estimation.forward_kl(p, q, _LONGEST), loss - lmref.entropy(list(empirical(corpus).values())), size=loss + 1)
+    return close(
+        estimation.forward_kl(p, q, _LONGEST),
+        loss - lmref.entropy(list(empirical(corpus).values())),
+        size=loss + 1,
+    )
 
 
 @theory("mle.equals_ce", data_and_model)
@@ -111,7 +146,9 @@ def likelihood_is_cross_entropy(corpus: Corpus, model: dict[str, Any]) -> Compar
     mean = -estimation.log_likelihood(q, corpus) / len(corpus)
     return all_of(
         close(mean, estimation.cross_entropy(empirical_model(corpus), q, _LONGEST), steps=64),
-        close(math.log(estimation.likelihood(q, corpus[:2])), estimation.log_likelihood(q, corpus[:2]), steps=64),
+        close(
+            math.log(estimation.likelihood(q, corpus[:2])), estimation.log_likelihood(q, corpus[:2]), steps=64
+        ),
     )
 
 
@@ -119,7 +156,10 @@ def likelihood_is_cross_entropy(corpus: Corpus, model: dict[str, Any]) -> Compar
 def three_criteria_one_optimiser(lengths: list[int]) -> Comparison:
     """Likelihood, cross-entropy and KL all pick the same stopping chance: strings over tokens."""
     corpus, tokens = ["a" * n for n in lengths], sum(lengths) + len(lengths)
-    p, family = empirical_model(corpus), {k: examples.constant_stop(Fraction(k, 2 * tokens)) for k in range(1, 2 * tokens)}
+    p, family = (
+        empirical_model(corpus),
+        {k: examples.constant_stop(Fraction(k, 2 * tokens)) for k in range(1, 2 * tokens)},
+    )
     losses = (
         lambda k: -estimation.likelihood(family[k], corpus),
         lambda k: estimation.cross_entropy(p, family[k], 3),
@@ -160,7 +200,9 @@ def _sampled(chances: list[float], size: int, seed: int) -> tuple[Corpus, float]
     """Strings of two bits, and how far any frequency can be from its chance: by Hoeffding, at odds of 1e-9."""
     strings = [list(bits) for bits in product("01", repeat=2)]
     counts = np.random.default_rng(seed).multinomial(size, chances)
-    return [s for s, n in zip(strings, counts, strict=True) for _ in range(n)], math.sqrt(math.log(8e9) / (2 * size))
+    return [s for s, n in zip(strings, counts, strict=True) for _ in range(n)], math.sqrt(
+        math.log(8e9) / (2 * size)
+    )
 
 
 @theory("mle.consistency", drawn(0.05, seed=seeds))
@@ -170,7 +212,9 @@ def mle_approaches_the_truth(seed: int) -> Comparison:
     for size in (400, 40_000):
         corpus, radius = _sampled(truth, size, seed)
         fitted = lmref.ngram.fit(corpus, 3)
-        errors.append(no_more(np.abs(floats([fitted.string_prob(s) for s in product("01", repeat=2)]) - truth), radius))
+        errors.append(
+            no_more(np.abs(floats([fitted.string_prob(s) for s in product("01", repeat=2)]) - truth), radius)
+        )
     return all_of(*errors)
 
 
@@ -179,7 +223,9 @@ def mle_approaches_the_nearest_member(seed: int) -> Comparison:
     """A unigram fitted to correlated bits tends to the unigram of least KL, which stays far from the truth."""
     corpus, radius = _sampled([0.49, 0.01, 0.01, 0.49], 40_000, seed)
     fitted = lmref.ngram.fit(corpus, 1)
-    return all_of(no_more(np.abs(fitted.next_probs([]) - 1 / 3), radius), below(fitted.string_prob("00"), 0.05))
+    return all_of(
+        no_more(np.abs(fitted.next_probs([]) - 1 / 3), radius), below(fitted.string_prob("00"), 0.05)
+    )
 
 
 @theory("ce.mean_seeking")
@@ -203,8 +249,15 @@ def full_support_is_neither_needed_nor_enough() -> Comparison:
     heavy = examples.one_symbol(lambda t: math.log(t + 1))
     return all_of(
         equal(estimation.cross_entropy(point, point, 1), 0),
-        equal([loss(point, other, 1) for loss in (estimation.cross_entropy, estimation.local_cross_entropy)], [math.inf] * 2),
-        close(estimation.cross_entropy(heavy, halves, 30), math.log(2) * sum(1 / (n + 2) for n in range(31)), steps=256),
+        equal(
+            [loss(point, other, 1) for loss in (estimation.cross_entropy, estimation.local_cross_entropy)],
+            [math.inf] * 2,
+        ),
+        close(
+            estimation.cross_entropy(heavy, halves, 30),
+            math.log(2) * sum(1 / (n + 2) for n in range(31)),
+            steps=256,
+        ),
     )
 
 

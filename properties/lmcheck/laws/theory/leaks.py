@@ -9,7 +9,18 @@ from lmcheck.core.comparison import Comparison, all_of
 from lmcheck.kinds.sources import listed
 from lmcheck.laws.base import theory
 from lmcheck.laws.theory.support import below, close, equal, floats, has_digits, no_more
-from lmproofs.examples import TRUNCATABLE, WITH_A_TRAP, bigram, constant_stop, hazards, log_growth, never_stops, one_symbol, relu_rnn, stops_within
+from lmproofs.examples import (
+    TRUNCATABLE,
+    WITH_A_TRAP,
+    bigram,
+    constant_stop,
+    hazards,
+    log_growth,
+    never_stops,
+    one_symbol,
+    relu_rnn,
+    stops_within,
+)
 from lmref import Decoding, tightness
 from lmref.estimation import empirical_model
 from lmref.exact._numbers import mp
@@ -37,7 +48,9 @@ def positive_hazards_can_leak() -> Comparison:
 def counting_relu_leaks() -> Comparison:
     """The ReLU RNN with h ← h + 1 stops with probability 1 − 1/(−1; 1/e)_∞ = 0.702."""
     limit = 1 - 1 / mp.qp(-1, 1 / mp.e)
-    return all_of(has_digits(limit, "0.7020135572667843718070944"), close(stops_within(relu_rnn(1, 1, 0), 45), limit))
+    return all_of(
+        has_digits(limit, "0.7020135572667843718070944"), close(stops_within(relu_rnn(1, 1, 0), 45), limit)
+    )
 
 
 @theory("tight.bounded_activation")
@@ -55,7 +68,11 @@ def doubling_relu_leaks() -> Comparison:
 def on_the_boundary() -> Comparison:
     """With z_t = log t the model survives T steps with probability 1/(2T): tight, with infinite mean length."""
     return all_of(
-        close([1 - stops_within(log_growth(1), steps) for steps in range(1, 30)], 1 / (2 * np.arange(1, 30)), steps=64),
+        close(
+            [1 - stops_within(log_growth(1), steps) for steps in range(1, 30)],
+            1 / (2 * np.arange(1, 30)),
+            steps=64,
+        ),
         equal(1 - stop_probability(Fraction(1, 1 + max(t, 1)) for t in range(50)), Fraction(1, 100)),
     )
 
@@ -113,7 +130,10 @@ def a_trap_takes_its_share() -> Comparison:
     """A chain with a state that it cannot leave stops with probability 11/15, and the certificate names the trap."""
     found = [decide(bigram(WITH_A_TRAP, start)) for start in WITH_A_TRAP]
     return all_of(
-        equal([tuple(map(str, f.stop_probability)) for f in found], [(p, p) for p in ("11/15", "3/5", "4/5", "0")]),
+        equal(
+            [tuple(map(str, f.stop_probability)) for f in found],
+            [(p, p) for p in ("11/15", "3/5", "4/5", "0")],
+        ),
         equal({f.verdict for f in found}, {"not_tight"}),
         equal([words in found[0].certificate for words in ("1 of the 4", "eos: 'c'.", "'a c'")], [True] * 3),
     )
@@ -138,7 +158,15 @@ def enumeration_decides_only_a_finite_tree() -> Comparison:
     finite, endless = empirical_model(["ab", "a", "bb", "bb"]), constant_stop(Fraction(1, 2))
     found = [
         enumerate_bounds(model.next_probs, Decoding(), **limits)
-        for model, limits in ((finite, {}), (finite, {"prefixes": 4}), (endless, {"prefixes": 3}), (endless, {"max_length": 3}))
+        for model, limits in (
+            (finite, {}),
+            (finite, {"prefixes": 4}),
+            (endless, {"prefixes": 3}),
+            (endless, {"max_length": 3}),
+        )
     ]
     lows = [Fraction(1), Fraction(3, 4), Fraction(7, 8), Fraction(15, 16)]
-    return equal([(f.verdict, *f.stop_probability) for f in found], [("tight" if p == 1 else "unknown", p, 1) for p in lows])
+    return equal(
+        [(f.verdict, *f.stop_probability) for f in found],
+        [("tight" if p == 1 else "unknown", p, 1) for p in lows],
+    )

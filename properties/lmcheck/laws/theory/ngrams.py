@@ -40,17 +40,24 @@ def _read(text: str) -> ArpaModel:
 def markov_property(corpus: Corpus, order: int, smoothing: str, seed: int) -> Comparison:
     """Two prefixes that end in the same n − 1 symbols get the same next-symbol distribution."""
     model = ngram.fit([*corpus, ["a"]], order, smoothing)
-    first, second, shared = (np.random.default_rng([seed, n]).integers(model.alphabet.eos, size=n).tolist() for n in (3, 1, order - 1))
+    first, second, shared = (
+        np.random.default_rng([seed, n]).integers(model.alphabet.eos, size=n).tolist()
+        for n in (3, 1, order - 1)
+    )
     return equal(model.next_probs(first + shared), model.next_probs(second + shared))
 
 
-@theory("ngram.count_ratio", drawn(1.0, corpus=small_corpora, order=orders, smoothing=st.sampled_from(SMOOTHINGS)))
+@theory(
+    "ngram.count_ratio", drawn(1.0, corpus=small_corpora, order=orders, smoothing=st.sampled_from(SMOOTHINGS))
+)
 def corpus_scores_are_exact(corpus: Corpus, order: int, smoothing: str) -> Comparison:
     """Scoring a corpus in one pass gives each token the value that the counts give it in fractions."""
     model, counts = ngram.fit(corpus, order, smoothing), exact.ngram.fit(corpus, order, smoothing)
     text = corpus + ([] if smoothing == "mle" else [words[::-1] + corpus[0] for words in corpus])
     steps = [step for words in text for step in zip([*words, EOS], _contexts(words, order), strict=True)]
-    return close(model.token_log_probs(text), [math.log(counts.prob(*step)) for step in steps], steps=16 * order)
+    return close(
+        model.token_log_probs(text), [math.log(counts.prob(*step)) for step in steps], steps=16 * order
+    )
 
 
 @theory("ngram.index")
@@ -68,7 +75,9 @@ def relative_counts_beat_every_perturbation(corpus: Corpus, seed: int, size: int
         rows = {}
         for state in (BOS, *set().union(*corpus)):
             towards = counts.vocabulary[generator.integers(len(counts.vocabulary))]
-            rows[state] = {w: (1 - share) * counts.prob(w, [state]) + share * (w == towards) for w in counts.vocabulary}
+            rows[state] = {
+                w: (1 - share) * counts.prob(w, [state]) + share * (w == towards) for w in counts.vocabulary
+            }
         return FiniteStateModel(rows)
 
     best, other = (estimation.likelihood(moved(share), corpus) for share in (Fraction(0), Fraction(1, size)))
@@ -80,16 +89,26 @@ def unseen_events() -> Comparison:
     """Counting gives an unseen word 0, and an unseen history 0/0; a declared unk symbol stands in for both."""
     counted, smoothed = ngram.fit(["ab"], 3), ngram.fit(["ab"], 2, "laplace", unk="?")
     return all_of(
-        equal((counted.prob("b"), counted.prob("z"), counted.log_prob("az"), counted.perplexity(["b"])), (0, 0, -math.inf, math.inf)),
+        equal(
+            (counted.prob("b"), counted.prob("z"), counted.log_prob("az"), counted.perplexity(["b"])),
+            (0, 0, -math.inf, math.inf),
+        ),
         refused(lambda: counted.prob("a", "ba"), "never seen"),
-        close([smoothed.prob("z"), smoothed.prob("a", "z"), smoothed.string_prob("z")], [1 / 5, 1 / 4, 1 / 20]),
+        close(
+            [smoothed.prob("z"), smoothed.prob("a", "z"), smoothed.string_prob("z")], [1 / 5, 1 / 4, 1 / 20]
+        ),
     )
 
 
-@theory("ngram.laplace", drawn(corpus=small_corpora, order=orders, extra=st.sampled_from(([], ["<unk>"], [BOS, "<UNK>"]))))
+@theory(
+    "ngram.laplace",
+    drawn(corpus=small_corpora, order=orders, extra=st.sampled_from(([], ["<unk>"], [BOS, "<UNK>"]))),
+)
 def laplace_is_positive_and_normalised(corpus: Corpus, order: int, extra: list[str]) -> Comparison:
     """On a fixed vocabulary, (c + 1)/(c(u) + V) is above 0 and totals 1; the corpus {a} gives p(a ∣ bos) = 2/3."""
-    counts, model = (package.fit(corpus, order, "laplace", extra_symbols=extra) for package in (exact.ngram, ngram))
+    counts, model = (
+        package.fit(corpus, order, "laplace", extra_symbols=extra) for package in (exact.ngram, ngram)
+    )
     contexts = _contexts(corpus[0] * 2, order)
     rows = np.array([[counts.prob(word, u) for word in counts.vocabulary] for u in contexts])
     return all_of(
@@ -105,7 +124,10 @@ def stupid_backoff_is_not_a_distribution() -> Comparison:
     """On the corpus {a}, the scores after bos total 6/5 and after an unseen history 2/5, so it has no perplexity."""
     counts, model = exact.ngram.fit(["a"], 2, "stupid_backoff"), ngram.fit(["a"], 2, "stupid_backoff")
     return all_of(
-        equal([sum(counts.prob(w, [u]) for w in counts.vocabulary) for u in (BOS, "z")], [Fraction(6, 5), Fraction(2, 5)]),
+        equal(
+            [sum(counts.prob(w, [u]) for w in counts.vocabulary) for u in (BOS, "z")],
+            [Fraction(6, 5), Fraction(2, 5)],
+        ),
         refused(lambda: model.perplexity(["a"]), "scores"),
         refused(lambda: model.next_probs([]), "scores"),
         refused(lambda: lmref.tightness.decide(model), "scores"),
@@ -119,7 +141,10 @@ def more_context_never_hurts_the_fit(corpus: Corpus) -> Comparison:
     return no_more(losses[1:], losses[:-1])
 
 
-@theory("ngram.count_ratio", drawn(corpus=small_corpora, order=orders, smoothing=smoothed, suffix=st.sampled_from((".arpa", ".gz"))))
+@theory(
+    "ngram.count_ratio",
+    drawn(corpus=small_corpora, order=orders, smoothing=smoothed, suffix=st.sampled_from((".arpa", ".gz"))),
+)
 def arpa_round_trip(corpus: Corpus, order: int, smoothing: str, suffix: str) -> Comparison:
     """A model written as an ARPA file reads back normalised, with the same scores to its ten digits."""
     model, text = ngram.fit(corpus, order, smoothing), [words[::-1] + corpus[0] for words in corpus]
@@ -128,7 +153,9 @@ def arpa_round_trip(corpus: Corpus, order: int, smoothing: str, suffix: str) -> 
         read, packed = ngram.read_arpa(path), path.read_bytes()[:1] != b"\\"
     _, totals, allowed = read.normalisation()
     return all_of(
-        no_more(np.abs(read.token_log_probs(text) - model.token_log_probs(text)), order * math.log(10) * 0.5e-9),
+        no_more(
+            np.abs(read.token_log_probs(text) - model.token_log_probs(text)), order * math.log(10) * 0.5e-9
+        ),
         no_more(np.abs(totals - 1), allowed),
         equal(packed, suffix == ".gz"),
     )
@@ -160,7 +187,12 @@ ngram 3=1
 def arpa_backs_off() -> Comparison:
     """An entry that is not listed is its context's weight times the entry of the shorter context."""
     model = _read(_PRUNED)
-    known = {("a", (BOS,)): -0.375, ("b", (BOS, "a")): -0.9375, ("a", ("a", "b")): -0.03125, ("b", ("a",)): -0.875}
+    known = {
+        ("a", (BOS,)): -0.375,
+        ("b", (BOS, "a")): -0.9375,
+        ("a", ("a", "b")): -0.03125,
+        ("b", ("a",)): -0.875,
+    }
     known |= {("a", ("b", "b")): -0.625, ("z", (BOS,)): -2.25, ("a", ()): -0.5, (EOS, ("b", "a", "b")): -1}
     return all_of(
         close(np.log10([model.prob(*query) for query in known]), list(known.values())),

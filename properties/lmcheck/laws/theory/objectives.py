@@ -17,7 +17,18 @@ from lmcheck.kinds.sources import drawn, listed
 from lmcheck.laws import statistics
 from lmcheck.laws.base import theory
 from lmcheck.laws.theory.networks import ALPHABET, TEXT, kinds, network
-from lmcheck.laws.theory.support import below, close, distribution_pairs, equal, floats, has_digits, no_more, rationals, scores, slope
+from lmcheck.laws.theory.support import (
+    below,
+    close,
+    distribution_pairs,
+    equal,
+    floats,
+    has_digits,
+    no_more,
+    rationals,
+    scores,
+    slope,
+)
 from lmcheck.strategies.arrays import seeds
 from lmcheck.strategies.language import drawn_matrix
 from lmproofs import examples
@@ -33,7 +44,9 @@ _GRID = [Fraction(n, 24) for n in range(1, 24)]
 @theory("train.exposure_bias")
 def errors_compound_when_running_freely() -> Comparison:
     """A model that slips 1 time in 10, and never recovers, makes 1 error in a¹⁰ when taught, and 4.138 alone."""
-    model = FiniteStateModel({state: {"a": Fraction(9, 10), "b": Fraction(1, 10)} for state in (BOS, "a")} | {"b": {"b": 1}})
+    model = FiniteStateModel(
+        {state: {"a": Fraction(9, 10), "b": Fraction(1, 10)} for state in (BOS, "a")} | {"b": {"b": 1}}
+    )
     taught = sum(model.prob("b", "a" * t) for t in range(10))
     free = sum(mass * words.count("b") for words, mass, _ in model.prefixes(10) if len(words) == 10)
     return equal((taught, free), (1, Fraction("4.1381059609")))
@@ -44,7 +57,10 @@ def pseudo_likelihood_is_not_normalised(seed: int) -> Comparison:
     """Products of masked conditionals do not total 1: for the valid joint (3, 1, 1, 3)/8 they total 5/4."""
     joint, model = np.array([[3, 1], [1, 3]]) * Fraction(1, 8), MaskedModel(3, seed=seed)
     total = sum(math.exp(model.pseudo_log_likelihood(ids)) for ids in product(range(3), repeat=2))
-    return all_of(equal((joint / joint.sum(0) * joint / joint.sum(1, keepdims=True)).sum(), Fraction(5, 4)), below(1e-9, abs(total - 1)))
+    return all_of(
+        equal((joint / joint.sum(0) * joint / joint.sum(1, keepdims=True)).sum(), Fraction(5, 4)),
+        below(1e-9, abs(total - 1)),
+    )
 
 
 @theory("mlm.not_a_lm")
@@ -66,8 +82,13 @@ def masked_conditionals_may_fit_no_joint() -> Comparison:
 def masked_models_look_both_ways(seed: int) -> Comparison:
     """A position's scores depend on ids on either side, and on their order; so they are no chain rule."""
     model = MaskedModel(5, seed=seed)
-    middle = [model.logits(ids)[2] for ids in ([0, 1, 4, 2, 3], [1, 0, 4, 2, 3], [0, 1, 4, 3, 2], [1, 1, 4, 2, 3])]
-    return all_of(*(below(1e-9, np.abs(row - middle[0]).max()) for row in middle[1:]), close(model.logits([3, 1, 4, 2, 0])[2], middle[0], size=64))
+    middle = [
+        model.logits(ids)[2] for ids in ([0, 1, 4, 2, 3], [1, 0, 4, 2, 3], [0, 1, 4, 3, 2], [1, 1, 4, 2, 3])
+    ]
+    return all_of(
+        *(below(1e-9, np.abs(row - middle[0]).max()) for row in middle[1:]),
+        close(model.logits([3, 1, 4, 2, 0])[2], middle[0], size=64),
+    )
 
 
 @theory(
@@ -86,7 +107,9 @@ def scheduled_sampling_optimum(first: Fraction, rate: Fraction, optimum: str) ->
         weights = [chances[y] * ((1 - rate) * (y == context) + rate * chances[context]) for y in (0, 1)]
         found.append(min(_GRID, key=lambda q, w=weights: -w[0] * math.log(q) - w[1] * math.log(1 - q)))  # type: ignore[misc]
     gap = exact.kl_divergence([0.5, 0, 0, 0.5], [0.375, 0.125, 0.125, 0.375])
-    return all_of(equal(found, list(map(Fraction, optimum.split()))), has_digits(gap, "0.287682072451780927439219"))
+    return all_of(
+        equal(found, list(map(Fraction, optimum.split()))), has_digits(gap, "0.287682072451780927439219")
+    )
 
 
 @theory("ss.definition", drawn(0.15, kind=kinds, seed=seeds, rate=st.sampled_from((0.5, 1.0, 0.0))))
@@ -96,11 +119,17 @@ def scheduled_sampling_mixes_in_the_model(kind: str, seed: int, rate: float) -> 
     mixed, size = model.scheduled_sampling(batch, rate, seed), len(ALPHABET.outputs)
 
     def chance(context: tuple[int, ...]) -> Any:
-        return math.prod((1 - rate) * (y == t) + rate * model.next_probs(context[:t])[y] for t, y in enumerate(context))
+        return math.prod(
+            (1 - rate) * (y == t) + rate * model.next_probs(context[:t])[y] for t, y in enumerate(context)
+        )
 
     p = floats([chance(context) for context in product(range(size), repeat=3)])
     ids = np.ravel_multi_index(tuple(mixed.inputs[1:]), (size,) * 3)
-    return all_of(equal(mixed.targets, batch.targets), equal(mixed.inputs[0], batch.inputs[0]), statistics.follows(Draws(ids[None], "", {}), p, p))
+    return all_of(
+        equal(mixed.targets, batch.targets),
+        equal(mixed.inputs[0], batch.inputs[0]),
+        statistics.follows(Draws(ids[None], "", {}), p, p),
+    )
 
 
 @theory("rl.reinforce", drawn(x=scores, baseline=rationals, seed=seeds))
@@ -109,9 +138,14 @@ def reinforce_is_unbiased(x: list[float], baseline: Fraction, seed: int) -> Comp
     rewards = drawn_matrix((len(x),), 1.0, seed)
 
     def estimate(logits: list[float], gains: Array) -> Array:
-        return floats((lmref.softmax(logits) * (gains - float(baseline))) @ lmref.log_softmax_jacobian(logits))
+        return floats(
+            (lmref.softmax(logits) * (gains - float(baseline))) @ lmref.log_softmax_jacobian(logits)
+        )
 
-    return all_of(close(estimate(x, rewards), rewards @ lmref.softmax_jacobian(x), size=32), close(estimate([0, 0], floats([1, 0]))[0], 0.25, size=32))
+    return all_of(
+        close(estimate(x, rewards), rewards @ lmref.softmax_jacobian(x), size=32),
+        close(estimate([0, 0], floats([1, 0]))[0], 0.25, size=32),
+    )
 
 
 @theory("rl.reinforce", drawn(0.1, kind=kinds, seed=seeds))
@@ -119,7 +153,10 @@ def reinforce_weights_each_sample(kind: str, seed: int) -> Comparison:
     """The batch for REINFORCE has the loss −mean((reward − baseline)·log p(sample))."""
     model, rewards = network(kind, seed), floats([2, -1, 0.5])
     logs = [model.log_prob(words) for words in TEXT]
-    losses = [model.loss_and_grads(reinforce(ALPHABET, TEXT, list(rewards), *baseline))[0] for baseline in ((), (0.5,))]
+    losses = [
+        model.loss_and_grads(reinforce(ALPHABET, TEXT, list(rewards), *baseline))[0]
+        for baseline in ((), (0.5,))
+    ]
     return close(losses, [-np.mean((rewards - baseline) * logs) for baseline in (0, 0.5)], size=256)
 
 
@@ -127,7 +164,10 @@ def reinforce_weights_each_sample(kind: str, seed: int) -> Comparison:
 def auxiliary_loss_leaves_a_language_model(seed: int) -> Comparison:
     """An extra loss changes the step, but the model that it leads to is still normalised and tight."""
     model, batch = network("tanh", seed), teacher_forced(ALPHABET, TEXT)
-    plain, pulled = (model.loss_and_grads(batch, extra)[1] for extra in (None, Regularisation(auxiliary=lambda h, _: (h.sum(), np.ones_like(h)))))
+    plain, pulled = (
+        model.loss_and_grads(batch, extra)[1]
+        for extra in (None, Regularisation(auxiliary=lambda h, _: (h.sum(), np.ones_like(h))))
+    )
     for name, tensor in model.params.items():
         tensor -= pulled[name]
     return all_of(
@@ -141,14 +181,18 @@ def auxiliary_loss_leaves_a_language_model(seed: int) -> Comparison:
 def entropy_is_distance_from_uniform(pair: list[list[float]]) -> Comparison:
     """On K outcomes, H(p) = log K − KL(p‖u), so nothing has more entropy than the uniform u."""
     size = len(pair[0])
-    return close(lmref.entropy(pair[0]), math.log(size) - lmref.kl_divergence(pair[0], np.full(size, 1 / size)))
+    return close(
+        lmref.entropy(pair[0]), math.log(size) - lmref.kl_divergence(pair[0], np.full(size, 1 / size))
+    )
 
 
 @theory("reg.smoothing_and_penalty", drawn(x=scores, strength=st.sampled_from((0.1, 0.5, 1.0))))
 def two_directions_of_one_divergence(x: list[float], strength: float) -> Comparison:
     """Label smoothing adds KL(u‖model), and the confidence penalty KL(model‖u), up to constants."""
     p, uniform, log_size = lmref.softmax(x), np.full(len(x), 1 / len(x)), math.log(len(x))
-    smoothed = (1 - strength) * lmref.cross_entropy([x], [0]) + strength * (lmref.kl_divergence(uniform, p) + log_size)
+    smoothed = (1 - strength) * lmref.cross_entropy([x], [0]) + strength * (
+        lmref.kl_divergence(uniform, p) + log_size
+    )
     penalty, gradient = lmref.confidence_penalty([*x, -math.inf])
     return all_of(
         close(lmref.cross_entropy([x], [0], label_smoothing=strength), smoothed, size=16),
@@ -166,7 +210,10 @@ def smoothing_and_penalty_settle_apart() -> Comparison:
 
     return all_of(
         stationary(lambda x: exact.cross_entropy([x], [0], label_smoothing=Fraction(1, 10)), "0.95"),
-        stationary(lambda x: exact.cross_entropy([x], [0]) - exact.entropy(exact.softmax(x)), "0.7821882942801999012202971"),
+        stationary(
+            lambda x: exact.cross_entropy([x], [0]) - exact.entropy(exact.softmax(x)),
+            "0.7821882942801999012202971",
+        ),
     )
 
 
@@ -175,14 +222,22 @@ def dividing_by_each_length_is_inconsistent() -> Comparison:
     """On {ε, aa} it picks a stopping chance of 2/3 where the MLE is 1/2; with endless data from 1/2, log 2."""
     corpus, family = ["", "aa"], {chance: examples.constant_stop(chance) for chance in _GRID}
     likeliest = min(family, key=lambda chance: family[chance].cross_entropy(corpus))
-    by_document = min(family, key=lambda chance: sum(family[chance].cross_entropy([words]) for words in corpus))
+    by_document = min(
+        family, key=lambda chance: sum(family[chance].cross_entropy([words]) for words in corpus)
+    )
     limit = sum(mass / len([*words, EOS]) for words, mass in family[Fraction(1, 2)].strings(90).items())
-    return all_of(equal((likeliest, by_document), (Fraction(1, 2), Fraction(2, 3))), has_digits(limit, "0.6931471805599453094172321"))
+    return all_of(
+        equal((likeliest, by_document), (Fraction(1, 2), Fraction(2, 3))),
+        has_digits(limit, "0.6931471805599453094172321"),
+    )
 
 
 @theory("eval.data_split")
 def selection_flatters_the_validation_set() -> Comparison:
     """Of two models that each err half the time, the one that wins on a validation point shows 1/4 on average."""
     errors = estimation.empirical(["".join(pair) for pair in product("01", repeat=2)])
-    shown, fresh = (sum(chance * int(pick(outcome)) for outcome, chance in errors.items()) for pick in (min, lambda pair: pair[0]))
+    shown, fresh = (
+        sum(chance * int(pick(outcome)) for outcome, chance in errors.items())
+        for pick in (min, lambda pair: pair[0])
+    )
     return all_of(equal((shown, fresh), (_QUARTER, Fraction(1, 2))), no_more(shown, fresh))

@@ -12,7 +12,17 @@ from lmcheck.core.comparison import Comparison, all_of
 from lmcheck.core.errors import NotAsked
 from lmcheck.kinds.sources import drawn, listed
 from lmcheck.laws.base import theory
-from lmcheck.laws.theory.support import below, close, equal, floats, has_digits, rationals, scores, slope, temperatures
+from lmcheck.laws.theory.support import (
+    below,
+    close,
+    equal,
+    floats,
+    has_digits,
+    rationals,
+    scores,
+    slope,
+    temperatures,
+)
 from lmcheck.strategies.arrays import seeds
 from lmref import exact
 
@@ -46,14 +56,18 @@ def softmax_of_one_two_three() -> Comparison:
 def ties_share_the_cold_limit() -> Comparison:
     """At τ = 1/100, softmax(1, 1, 0) is (1/2, 1/2, 1.86e−44), which is far from one-hot."""
     cold = exact.softmax([1, 1, 0], temperature=Fraction(1, 100))
-    return all_of(*map(has_digits, cold, ("0." + "5".ljust(25, "0"),) * 2 + ("1.860037988010417981479848e-44",)))
+    return all_of(
+        *map(has_digits, cold, ("0." + "5".ljust(25, "0"),) * 2 + ("1.860037988010417981479848e-44",))
+    )
 
 
 @theory("softmax.positive", tempered)
 def softmax_is_positive(x: list[float], temperature: float) -> Comparison:
     """Over the reals every output is above 0, and a larger logit has a strictly larger one."""
     p = exact.softmax([*x, -2000.0], temperature=temperature)
-    return all_of(below(0, min(p)), *(equal(p[i] < p[k], x[i] < x[k]) for i, k in combinations(range(len(x)), 2)))
+    return all_of(
+        below(0, min(p)), *(equal(p[i] < p[k], x[i] < x[k]) for i, k in combinations(range(len(x)), 2))
+    )
 
 
 @theory("softmax.positive", listed({"dtype": "float64", "gap": 745}, {"dtype": "float32", "gap": 103}))
@@ -82,19 +96,36 @@ def shortfall_is_a_divergence(x: list[float], temperature: float, seed: int) -> 
     """At any point p of the simplex, p·x + τH(p) falls short of τ·logsumexp(x/τ) by τ·KL(p‖softmax)."""
     p = np.random.default_rng(seed).dirichlet(np.ones(len(x)))
     shortfall = temperature * (lmref.logsumexp(floats(x) / temperature) - lmref.entropy(p)) - p @ x
-    return close(shortfall, temperature * lmref.kl_divergence(p, lmref.softmax(x, temperature=temperature)), size=16)
+    return close(
+        shortfall, temperature * lmref.kl_divergence(p, lmref.softmax(x, temperature=temperature)), size=16
+    )
 
 
-@theory("softmax.jacobian", drawn(x=scores, temperature=temperatures, name=st.sampled_from(("softmax", "log_softmax", "logsumexp", "sparsemax"))))
+@theory(
+    "softmax.jacobian",
+    drawn(
+        x=scores,
+        temperature=temperatures,
+        name=st.sampled_from(("softmax", "log_softmax", "logsumexp", "sparsemax")),
+    ),
+)
 def jacobians(x: list[float], temperature: float, name: str) -> Comparison:
     """Each Jacobian, in NumPy and in mpmath, is the slope of its exact function."""
     options = {} if name == "logsumexp" else {"temperature": temperature}
     # Distinct small shifts keep sparsemax off its kinks.
     point = floats(x) / 8 + np.sqrt(np.arange(len(x)) + 2) / 1000
-    columns = [slope(lambda h, e=e: getattr(exact, name)(np.array([*map(Fraction, point)]) + h * e, **options)) for e in np.eye(len(x), dtype=object)]  # type: ignore[misc]
+    columns = [
+        slope(lambda h, e=e: getattr(exact, name)(np.array([*map(Fraction, point)]) + h * e, **options))
+        for e in np.eye(len(x), dtype=object)
+    ]  # type: ignore[misc]
     jacobian = f"{name}_jacobian"
     batched = getattr(lmref, jacobian)([point, point[::-1]], **options)[0]
-    return all_of(*(close(got, floats(columns).T, size=8) for got in (batched, getattr(exact, jacobian)(point, **options))))
+    return all_of(
+        *(
+            close(got, floats(columns).T, size=8)
+            for got in (batched, getattr(exact, jacobian)(point, **options))
+        )
+    )
 
 
 @theory("sparsemax.definition", drawn(x=fractions))
@@ -106,7 +137,10 @@ def sparsemax_beats_every_support(x: list[Fraction]) -> Comparison:
         return [(x[d] - threshold) * (d in face) for d in range(len(x))]
 
     points = [on(face) for size in range(len(x)) for face in combinations(range(len(x)), size + 1)]
-    return equal(exact.sparsemax(x), min((p for p in points if min(p) >= 0), key=lambda p: exact.norm(np.subtract(p, x))))
+    return equal(
+        exact.sparsemax(x),
+        min((p for p in points if min(p) >= 0), key=lambda p: exact.norm(np.subtract(p, x))),
+    )
 
 
 @theory(

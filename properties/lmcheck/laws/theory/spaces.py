@@ -23,7 +23,13 @@ Vectors = list[list[Fraction]]
 def vector_axioms(uvw: Vectors, a: Fraction, b: Fraction) -> Comparison:
     """The eight axioms hold for rational vectors, although floats break associativity."""
     u, v, w = np.array(uvw)
-    pairs = [(u + (v + w), (u + v) + w), (u + v, v + u), (u + 0 * v, u), (u + -u, 0 * u), (a * (b * u), (a * b) * u)]
+    pairs = [
+        (u + (v + w), (u + v) + w),
+        (u + v, v + u),
+        (u + 0 * v, u),
+        (u + -u, 0 * u),
+        (a * (b * u), (a * b) * u),
+    ]
     pairs += [(1 * u, u), (a * (u + v), a * u + a * v), ((a + b) * u, a * u + b * u)]
     return all_of(*(equal(*pair) for pair in pairs), below(0.1 + (0.2 + 0.3), (0.1 + 0.2) + 0.3))
 
@@ -32,7 +38,9 @@ def vector_axioms(uvw: Vectors, a: Fraction, b: Fraction) -> Comparison:
 def coordinates(rows: Vectors) -> Comparison:
     """A vector's coordinates in a basis can be recovered from it, so they are unique."""
     wanted = np.array(rows[-1])
-    basis = np.triu(np.array(rows[: len(wanted)]), 1) + np.array(exact.one_hot(range(len(wanted)), len(wanted)))
+    basis = np.triu(np.array(rows[: len(wanted)]), 1) + np.array(
+        exact.one_hot(range(len(wanted)), len(wanted))
+    )
     rest, found = wanted @ basis, []
     for place, direction in enumerate(basis):
         found.append(rest[place])

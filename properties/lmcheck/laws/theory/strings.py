@@ -25,7 +25,9 @@ Model = dict[str, Any]
 models = descriptions(sparse=True)
 
 
-@theory("lm.next_symbol", drawn(model=descriptions("bounded", "growing", "windowed", "recurrent", sparse=True)))
+@theory(
+    "lm.next_symbol", drawn(model=descriptions("bounded", "growing", "windowed", "recurrent", sparse=True))
+)
 def next_symbol_is_a_projection(model: Model) -> Comparison:
     """A representation-based model projects the inner products of the encoded prefix with each embedding."""
     built, prefix, temperature = build_model(model), [0, len(model["symbols"]) - 1], model["temperature"]
@@ -50,7 +52,9 @@ def chain_rule(model: Model, seed: int) -> Comparison:
     words = built.sample(seed, max_length=4).words
     conditionals = [built.prob(word, (BOS, *words[:t])) for t, word in enumerate(words)]
     onward = sum(built.prefix_prob([*words, word]) for word in built.alphabet.outputs)
-    return all_of(*(close(built.prefix_prob(words), p, size=0, steps=64) for p in (math.prod(conditionals), onward)))
+    return all_of(
+        *(close(built.prefix_prob(words), p, size=0, steps=64) for p in (math.prod(conditionals), onward))
+    )
 
 
 @theory("lm.string_probability", drawn(0.8, model=models))
@@ -81,12 +85,18 @@ def bos_in_the_output_leaks() -> Comparison:
     leaky = RepresentationModel(Alphabet(["a", "bos"]), np.zeros((3, 1)), lambda _: np.zeros(1))
     sound = RepresentationModel(Alphabet("a"), np.zeros((2, 1)), lambda _: np.zeros(1))
     return all_of(
-        *(close(sum(m.string_prob("a" * t) for t in range(60)), mass) for m, mass in ((leaky, 0.5), (sound, 1))),
+        *(
+            close(sum(m.string_prob("a" * t) for t in range(60)), mass)
+            for m, mass in ((leaky, 0.5), (sound, 1))
+        ),
         equal((sound.prob(BOS), sound.string_prob([BOS]), sound.string_prob(["a", "unheard"])), (0, 0, 0)),
     )
 
 
-@theory("lm.next_symbol", drawn(0.1, model=descriptions("finite_state", "ngram"), seed=seeds, k=st.sampled_from((None, 2))))
+@theory(
+    "lm.next_symbol",
+    drawn(0.1, model=descriptions("finite_state", "ngram"), seed=seeds, k=st.sampled_from((None, 2))),
+)
 def samples_follow_the_model(model: Model, seed: int, k: int | None) -> Comparison:
     """Sampled strings have the model's frequencies, and those that reach the cap say so."""
     built, generator, rule = build_model(model), np.random.default_rng(seed), Decoding(top_k=k)
@@ -94,14 +104,21 @@ def samples_follow_the_model(model: Model, seed: int, k: int | None) -> Comparis
     chances = {((), False): first[-1]}
     for index in np.flatnonzero(first[:-1]):
         stop = float(rule(built.next_probs([int(index)]))[-1])
-        chances |= {((symbols[index],), cut): first[index] * (1 - stop if cut else stop) for cut in (False, True)}
+        chances |= {
+            ((symbols[index],), cut): first[index] * (1 - stop if cut else stop) for cut in (False, True)
+        }
     seen = Counter(built.sample(generator, max_length=1, decoding=k and rule or None) for _ in range(600))
     ids = np.repeat(np.arange(len(chances)), [seen[outcome] for outcome in chances])  # type: ignore[index]
     p = floats(list(chances.values()))
     return all_of(equal(len(ids), 600), statistics.follows(Draws(ids[None], "", {}), p, p))
 
 
-@theory("tight.decoding", drawn(x=scores, temperature=temperatures, k=st.integers(1, 7), p=st.sampled_from((0.13, 0.61, 0.93, 1.0))))
+@theory(
+    "tight.decoding",
+    drawn(
+        x=scores, temperature=temperatures, k=st.integers(1, 7), p=st.sampled_from((0.13, 0.61, 0.93, 1.0))
+    ),
+)
 def decoding_rules_compose(x: list[float], temperature: float, k: int, p: float) -> Comparison:
     """Decoding applies the temperature, then top-k, then top-p, as the exact filters do to the logits."""
     scaled = floats(x) / temperature

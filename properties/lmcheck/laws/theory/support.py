@@ -55,7 +55,9 @@ def has_digits(got: Any, printed: str) -> Comparison:
     """Within one unit in the last place of a figure that was computed elsewhere."""
     mantissa, _, exponent = printed.partition("e")
     unit = mp.mpf(10) ** (int(exponent or 0) - len(mantissa.partition(".")[2]))
-    return holds(abs(real(got) - mp.mpf(printed)) <= unit, f"got {mp.nstr(real(got), 27)}, expected {printed}")
+    return holds(
+        abs(real(got) - mp.mpf(printed)) <= unit, f"got {mp.nstr(real(got), 27)}, expected {printed}"
+    )
 
 
 def refused(action: Callable[[], Any], words: str = "") -> Comparison:

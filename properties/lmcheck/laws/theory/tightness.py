@@ -23,7 +23,9 @@ from lmref.tightness.enumeration import enumerate_bounds
 Model = dict[str, Any]
 Corpus = list[list[str]]
 norms = st.sampled_from((2.0, 1.0, 1.5, 4.0, math.inf))
-rules = st.sampled_from(({}, {"temperature": 0.5}, {"temperature": 2.0}, {"top_k": 2}, {"top_p": 0.7}, {"greedy": True}))
+rules = st.sampled_from(
+    ({}, {"temperature": 0.5}, {"temperature": 2.0}, {"top_k": 2}, {"top_p": 0.7}, {"greedy": True})
+)
 _DEPTH = 3
 
 
@@ -51,21 +53,37 @@ def floor_holds_in_every_context(model: Model) -> Comparison:
     """After any t symbols, p(eos) ≥ 1 / (1 + #Σ·exp(s·z_t/τ))."""
     built = build_model(model)
     s, symbols = tightness.spread(built.embeddings), len(model["symbols"])
-    floors = [tightness.log_eos_floor(s, tightness.encoder_norm(built, t), symbols, model["temperature"]) for t in range(_DEPTH + 1)]
-    return all_of(*(no_more(floors[len(words)], math.log(row[-1]), steps=64) for words, _, row in built.prefixes(_DEPTH)))
+    floors = [
+        tightness.log_eos_floor(s, tightness.encoder_norm(built, t), symbols, model["temperature"])
+        for t in range(_DEPTH + 1)
+    ]
+    return all_of(
+        *(
+            no_more(floors[len(words)], math.log(row[-1]), steps=64)
+            for words, _, row in built.prefixes(_DEPTH)
+        )
+    )
 
 
-@theory("tight.s_and_z", drawn(symbols=st.integers(1, 3), s=st.integers(0, 3), length=st.integers(0, 3), temperature=temperatures))
+@theory(
+    "tight.s_and_z",
+    drawn(symbols=st.integers(1, 3), s=st.integers(0, 3), length=st.integers(0, 3), temperature=temperatures),
+)
 def floor_is_attained(symbols: int, s: int, length: int, temperature: float) -> Comparison:
     """When every symbol lies at distance s from eos, along the state, p(eos) equals the floor."""
-    model = RepresentationModel(Alphabet("abc"[:symbols]), [[s + 5.0]] * symbols + [[5.0]], lambda ids: floats([sum(ids)]))
+    model = RepresentationModel(
+        Alphabet("abc"[:symbols]), [[s + 5.0]] * symbols + [[5.0]], lambda ids: floats([sum(ids)])
+    )
     z = tightness.encoder_norm(model, length)
     worst = lmref.log_softmax(model.next_logits([symbols - 1] * length), temperature=temperature)[-1]
     floor = tightness.log_eos_floor(tightness.spread(model.embeddings), z, symbols, temperature)
     return all_of(equal(z, length * (symbols - 1)), close(floor, worst, steps=64))
 
 
-@theory("tight.log_condition", drawn(model=descriptions("growing"), start=st.integers(1, 3), steps=st.integers(0, 300)))
+@theory(
+    "tight.log_condition",
+    drawn(model=descriptions("growing"), start=st.integers(1, 3), steps=st.integers(0, 300)),
+)
 def logarithmic_growth_is_tight(model: Model, start: int, steps: int) -> Comparison:
     """If s·z_t/τ ≤ log t, survival stays under a bound that falls to 0 as a power of T."""
     built, symbols = build_model(model), len(model["symbols"])
@@ -76,7 +94,11 @@ def logarithmic_growth_is_tight(model: Model, start: int, steps: int) -> Compari
         no_more(_survival(built), [bound(symbols, t) for t in range(_DEPTH + 1)]),
         no_more(slowest, bound(symbols, steps, start=start), steps=steps + 16),
         # For one symbol the bound is the product itself, begun one step later.
-        close(bound(1, steps, start=start), math.prod((t + 1) / (t + 2) for t in range(start, steps)), steps=steps + 16),
+        close(
+            bound(1, steps, start=start),
+            math.prod((t + 1) / (t + 2) for t in range(start, steps)),
+            steps=steps + 16,
+        ),
         close(bound(symbols, 10**18) * 1e18 ** (1 / symbols), (1 + 1 / symbols) ** (1 / symbols), steps=64),
     )
 
@@ -94,8 +116,19 @@ def bounded_encoder_has_a_geometric_tail(model: Model, p: float, temperature: fl
     )
 
 
-@theory("tight.bounded_encoder", drawn(dimension=st.integers(1, 5), p=norms, radius=rarely(1.0, 0.0, 3.0), temperature=temperatures, seed=seeds))
-def ball_floor_is_attained(dimension: int, p: float, radius: float, temperature: float, seed: int) -> Comparison:
+@theory(
+    "tight.bounded_encoder",
+    drawn(
+        dimension=st.integers(1, 5),
+        p=norms,
+        radius=rarely(1.0, 0.0, 3.0),
+        temperature=temperatures,
+        seed=seeds,
+    ),
+)
+def ball_floor_is_attained(
+    dimension: int, p: float, radius: float, temperature: float, seed: int
+) -> Comparison:
     """With one symbol, the state at which Hölder's inequality is an equality gives eos exactly the floor."""
     symbol, eos, centre = drawn_matrix((3, dimension), 1.0, seed)
     d = symbol - eos
@@ -103,7 +136,9 @@ def ball_floor_is_attained(dimension: int, p: float, radius: float, temperature:
     worst = radius * worst / np.linalg.norm(worst, p)
     floor = Head([symbol, eos], 1).ball_floor(radius, p=p, centre=centre, temperature=temperature)
     attained = lmref.log_softmax([d @ (centre + worst), 0], temperature=temperature)[1]
-    longest = max(np.linalg.norm(v) / np.linalg.norm(v, p) for v in (np.ones(dimension), np.eye(dimension)[0]))
+    longest = max(
+        np.linalg.norm(v) / np.linalg.norm(v, p) for v in (np.ones(dimension), np.eye(dimension)[0])
+    )
     return all_of(
         no_more(floor, attained),
         close(floor, attained, size=100, steps=256),
@@ -111,11 +146,18 @@ def ball_floor_is_attained(dimension: int, p: float, radius: float, temperature:
     )
 
 
-@theory("tight.bounded_activation", drawn(kind=st.sampled_from(("tanh", "sigmoid", "window")), seed=seeds, temperature=temperatures))
+@theory(
+    "tight.bounded_activation",
+    drawn(kind=st.sampled_from(("tanh", "sigmoid", "window")), seed=seeds, temperature=temperatures),
+)
 def bounded_activations_are_certified(kind: str, seed: int, temperature: float) -> Comparison:
     """tanh and sigmoid states lie in a box, and with one symbol the floor is p(eos) at its worst corner."""
     alphabet, rule = Alphabet("a"), Decoding(temperature)
-    model = FixedWindow.random(alphabet, hidden=3, seed=seed) if kind == "window" else ElmanRNN.random(alphabet, hidden=3, seed=seed, activation=kind)
+    model = (
+        FixedWindow.random(alphabet, hidden=3, seed=seed)
+        if kind == "window"
+        else ElmanRNN.random(alphabet, hidden=3, seed=seed, activation=kind)
+    )
     d, floor = model.embeddings[0] - model.embeddings[1], decide(model, rule).log_eos_floor
     corner = np.where(d > 0, 1, 0 if kind == "sigmoid" else -1)
     attained = lmref.log_softmax([d @ corner, 0], temperature=temperature)[1]
@@ -124,17 +166,33 @@ def bounded_activations_are_certified(kind: str, seed: int, temperature: float) 
 
 @theory(
     "tight.layernorm_certificate",
-    drawn(1.0, symbols=st.integers(1, 4), centred=st.booleans(), scale=rarely(1.0, 0.3), cap=rarely(None, 2.0), temperature=temperatures, seed=seeds),
+    drawn(
+        1.0,
+        symbols=st.integers(1, 4),
+        centred=st.booleans(),
+        scale=rarely(1.0, 0.3),
+        cap=rarely(None, 2.0),
+        temperature=temperatures,
+        seed=seeds,
+    ),
 )
-def certificate_is_never_too_high(symbols: int, centred: bool, scale: float, cap: float | None, temperature: float, seed: int) -> Comparison:
+def certificate_is_never_too_high(
+    symbols: int, centred: bool, scale: float, cap: float | None, temperature: float, seed: int
+) -> Comparison:
     """No input to the final norm gives eos less than the floor, and the worst one comes within a factor V of it."""
     gain, shift, *rows = drawn_matrix((symbols + 3, 4), 1.0, seed)
     table, bias, eos = np.array(rows), drawn_matrix((symbols + 1,), 1.0, seed + 1), seed % (symbols + 1)
     inputs = np.vstack([1e9 * gain * (table - table[eos]), drawn_matrix((20, 4), 3.0, seed)])
-    states = lmref.layer_norm(inputs, gain, shift, 1e-5) if centred else lmref.rms_norm(inputs, gain, 1e-5) + shift
+    states = (
+        lmref.layer_norm(inputs, gain, shift, 1e-5) if centred else lmref.rms_norm(inputs, gain, 1e-5) + shift
+    )
     logits = scale * (states @ table.T + bias)
-    least = lmref.log_softmax(cap * np.tanh(logits / cap) if cap else logits, temperature=temperature)[:, eos].min()
-    floor = Head(table, eos, bias, scale, cap).norm_floor(gain, shift, centred=centred, temperature=temperature)
+    least = lmref.log_softmax(cap * np.tanh(logits / cap) if cap else logits, temperature=temperature)[
+        :, eos
+    ].min()
+    floor = Head(table, eos, bias, scale, cap).norm_floor(
+        gain, shift, centred=centred, temperature=temperature
+    )
     # With one symbol there is one gap to maximise, so the floor is exact. A cap loosens it.
     reach = least - math.log(symbols) if cap is None else -math.log(symbols + 1) - 2 * cap / temperature
     return all_of(no_more(floor, least), no_more(reach, floor, size=100, steps=4096))
@@ -177,16 +235,32 @@ def padded_counts_are_tight(corpus: Corpus, order: int) -> Comparison:
     """Relative counts of padded strings always stop, and their mean length is the corpus's own."""
     found, rounded = decide(exact.ngram.fit(corpus, order)), decide(lmref.ngram.fit(corpus, order))
     mean = Fraction(sum(map(len, corpus)), len(corpus))
-    return all_of(equal((found.verdict, rounded.verdict, found.mean_length), ("tight", "tight", mean)), close(rounded.mean_length, mean, steps=256))
+    return all_of(
+        equal((found.verdict, rounded.verdict, found.mean_length), ("tight", "tight", mean)),
+        close(rounded.mean_length, mean, steps=256),
+    )
 
 
-@theory("tight.finite_state", drawn(corpus=small_corpora, order=st.integers(1, 3), smoothing=st.sampled_from(("laplace", "witten_bell", "kneser_ney")), temperature=temperatures))
-def smoothed_ngrams_have_a_floor(corpus: Corpus, order: int, smoothing: str, temperature: float) -> Comparison:
+@theory(
+    "tight.finite_state",
+    drawn(
+        corpus=small_corpora,
+        order=st.integers(1, 3),
+        smoothing=st.sampled_from(("laplace", "witten_bell", "kneser_ney")),
+        temperature=temperatures,
+    ),
+)
+def smoothed_ngrams_have_a_floor(
+    corpus: Corpus, order: int, smoothing: str, temperature: float
+) -> Comparison:
     """Smoothing gives eos mass in every context, and solving through the back-off structure gives the mean length."""
     model, rule = lmref.ngram.fit([*corpus, ["a"]], order, smoothing), Decoding(max(temperature, 0.7))
     found, least = decide(model, rule), _least_log_eos(model, rule)
     return all_of(
         no_more(found.log_eos_floor, least),
-        below(_least_log_eos(model) / rule.temperature - math.log(5) * (rule.temperature > 1) - 3, found.log_eos_floor),
+        below(
+            _least_log_eos(model) / rule.temperature - math.log(5) * (rule.temperature > 1) - 3,
+            found.log_eos_floor,
+        ),
         close(found.mean_length, _run_chain(model, rule)[1], steps=2**24),
     )

@@ -44,8 +44,13 @@ def minibatch_mean_and_variance(terms: list[int], size: int) -> Comparison:
     values, count = np.array(terms) * Fraction(1), len(terms)
     spread = ((values - values.mean()) ** 2).mean() / size
     batches = (list(product(values, repeat=size)), list(combinations(values, size)))
-    found = [(means.mean(), ((means - values.mean()) ** 2).mean()) for means in (np.array(b).mean(1) for b in batches)]
-    return equal(found, [(values.mean(), spread), (values.mean(), spread * Fraction(count - size, count - 1))])
+    found = [
+        (means.mean(), ((means - values.mean()) ** 2).mean())
+        for means in (np.array(b).mean(1) for b in batches)
+    ]
+    return equal(
+        found, [(values.mean(), spread), (values.mean(), spread * Fraction(count - size, count - 1))]
+    )
 
 
 @theory("sgd.minibatch", few_networks)
@@ -61,7 +66,10 @@ def accumulation_equals_the_full_batch(kind: str, seed: int) -> Comparison:
     """Unequal micro-batches add up to the full batch when weighted by their tokens, and not when weighted alike."""
     model = network(kind, seed)
     parts, whole = [_gradient(model, part) for part in (TEXT[:1], TEXT[1:])], _gradient(model, TEXT)
-    return all_of(close(np.average(parts, 0, [5, 4]), whole, size=32), below(1e-9, np.abs(np.mean(parts, 0) - whole).max()))
+    return all_of(
+        close(np.average(parts, 0, [5, 4]), whole, size=32),
+        below(1e-9, np.abs(np.mean(parts, 0) - whole).max()),
+    )
 
 
 @theory("reg.weight_decay", drawn(seed=seeds, steps=st.integers(1, 6)))
@@ -70,15 +78,22 @@ def decay_is_a_penalty_under_plain_sgd(seed: int, steps: int) -> Comparison:
     start, *grads = drawn_matrix((steps + 1, 3), 1.0, seed)
     shrunk, penalised, rule = start, start, SGD(0.1, weight_decay=0.3, decoupled=True)
     for g in grads:
-        shrunk, penalised = rule.step(shrunk, g), SGD(0.1).step(penalised, g + lmref.l2_penalty(penalised, 0.3)[1])
-    return all_of(close(shrunk, penalised, size=8), close(lmref.l2_penalty(start, 0.3)[0], 0.15 * start @ start))
+        shrunk, penalised = (
+            rule.step(shrunk, g),
+            SGD(0.1).step(penalised, g + lmref.l2_penalty(penalised, 0.3)[1]),
+        )
+    return all_of(
+        close(shrunk, penalised, size=8), close(lmref.l2_penalty(start, 0.3)[0], 0.15 * start @ start)
+    )
 
 
 @theory("reg.weight_decay")
 def decay_is_no_penalty_under_momentum_or_adam() -> Comparison:
     """From w = 1 with η = λ = 0.1, the two agree at 0.7811 under SGD, and part under momentum and under Adam."""
     found = []
-    for (make, steps), decoupled in product(((SGD, 2), (partial(SGD, momentum=0.5), 2), (partial(Adam, eps=0.0), 1)), (False, True)):
+    for (make, steps), decoupled in product(
+        ((SGD, 2), (partial(SGD, momentum=0.5), 2), (partial(Adam, eps=0.0), 1)), (False, True)
+    ):
         w, rule = np.ones(()), make(0.1, weight_decay=0.1, decoupled=decoupled)  # type: ignore[operator]
         for _ in range(steps):
             w = rule.step(w, np.ones(()))
@@ -110,7 +125,11 @@ def dropout_is_no_ensemble_through_a_nonlinearity() -> Comparison:
     """ReLU(x₁ − x₂) at (1, 1) averages 1/2 over the masks and is 0 in full; a sigmoid gives 7/10 against 3/4."""
     (pairs, chances), (logits, halves) = _masked(np.ones(2), 0.5), _masked(np.log([3]), 0.5)
     logs = lmref.log_softmax(np.hstack([logits, 0 * logits]))
-    found = [chances @ np.maximum(pairs @ [1, -1], 0), (halves @ np.exp(logs))[0], lmref.softmax(halves @ logs)[0]]
+    found = [
+        chances @ np.maximum(pairs @ [1, -1], 0),
+        (halves @ np.exp(logs))[0],
+        lmref.softmax(halves @ logs)[0],
+    ]
     return close(found, [1 / 2, 7 / 10, 3 / 4])
 
 
@@ -118,7 +137,10 @@ def dropout_is_no_ensemble_through_a_nonlinearity() -> Comparison:
 def he_keeps_the_second_moment(seed: int) -> Comparison:
     """After ReLU, He's weights keep the mean square of the inputs, and Xavier's on a square layer halve it."""
     size, x = 2000, np.abs(drawn_matrix((2000,), 1.0, seed + 1))
-    ratios = [(np.maximum(init(size, size, seed) @ x, 0) ** 2).mean() / (x**2).mean() for init in (lmref.he_init, lmref.xavier_init)]
+    ratios = [
+        (np.maximum(init(size, size, seed) @ x, 0) ** 2).mean() / (x**2).mean()
+        for init in (lmref.he_init, lmref.xavier_init)
+    ]
     # Each of the units has relative variance 5, and 6.5 deviations are exceeded less than once in 1e9.
     return no_more(np.abs(floats(ratios) / [1, 0.5] - 1), 6.5 * math.sqrt(5 / size))
 
@@ -127,7 +149,9 @@ def he_keeps_the_second_moment(seed: int) -> Comparison:
 def layer_norm_stays_inside_a_ball(x: list[float], eps: float) -> Comparison:
     """Before its weight and bias, the output has mean 0 and ‖u‖² = D·var/(var + eps), which is below D."""
     u, variance = lmref.layer_norm(x, 1, 0, eps), np.var(x)
-    return all_of(close(u.mean(), 0), close(u @ u, len(x) * variance / (variance + eps)), below(u @ u, len(x)))
+    return all_of(
+        close(u.mean(), 0), close(u @ u, len(x) * variance / (variance + eps)), below(u @ u, len(x))
+    )
 
 
 @theory("norm.batch")
@@ -152,7 +176,15 @@ def split_is_a_partition(size: int, seed: int) -> Comparison:
 def training_descends_from_easy_to_hard(kind: str, seed: int) -> Comparison:
     """Under a curriculum, the first epoch takes one step on each batch in order, weighted by token."""
     trained, stepped, heard = network(kind, seed), network(kind, seed), list[Progress]()
-    history = neural.train(trained, Split(TEXT, TEXT, TEXT), optimiser=lambda: SGD(1e-3), epochs=1, batch_size=2, curriculum=len, callback=heard.append)
+    history = neural.train(
+        trained,
+        Split(TEXT, TEXT, TEXT),
+        optimiser=lambda: SGD(1e-3),
+        epochs=1,
+        batch_size=2,
+        curriculum=len,
+        callback=heard.append,
+    )
     before, losses = stepped.cross_entropy(TEXT), []
     for strings in (["", "cb"], ["abca"]):
         loss, grads = stepped.loss_and_grads(teacher_forced(ALPHABET, strings, divisor=9 / 2))
@@ -171,7 +203,10 @@ def early_stopping_restores_the_best(seed: int, patience: int) -> Comparison:
     """Training ends `patience` epochs after the best validation loss, and leaves the weights that had it."""
     model, data = network("tanh", seed), Split(["aaa", "aa"], ["aab", "a"], [])
     history = neural.train(model, data, optimiser=lambda: Adam(0.1), epochs=200, patience=patience)
-    return all_of(equal(model.cross_entropy(data.validation), min(history)), equal(len(history) - 1 - np.argmin(history), patience))
+    return all_of(
+        equal(model.cross_entropy(data.validation), min(history)),
+        equal(len(history) - 1 - np.argmin(history), patience),
+    )
 
 
 @theory("opt.early_stopping")
@@ -192,10 +227,22 @@ def training_options_reach_the_loss(seed: int) -> Comparison:
 
     def losses(**options: Any) -> Sequence[float]:
         heard: list[Progress] = []
-        neural.train(network("tanh", seed), Split(TEXT * 4, TEXT, []), epochs=2, batch_size=3, callback=heard.append, **options)
+        neural.train(
+            network("tanh", seed),
+            Split(TEXT * 4, TEXT, []),
+            epochs=2,
+            batch_size=3,
+            callback=heard.append,
+            **options,
+        )
         return tuple(progress.loss for progress in heard)
 
-    runs = [losses(), losses(seed=1), losses(scheduled_sampling=0.9), losses(regularisation=neural.Regularisation(dropout=0.5))]
+    runs = [
+        losses(),
+        losses(seed=1),
+        losses(scheduled_sampling=0.9),
+        losses(regularisation=neural.Regularisation(dropout=0.5)),
+    ]
     return equal((len(set(runs)), losses(), len(runs[0])), (4, runs[0], 8))
 
 
@@ -206,4 +253,7 @@ def a_model_is_its_parameters(kind: str, seed: int) -> Comparison:
     with tempfile.TemporaryDirectory() as folder:
         neural.save(model, path := Path(folder, "new", "model.npz"))
         loaded = neural.load(path)
-    return all_of(equal(loaded.token_log_probs(TEXT), model.token_log_probs(TEXT)), equal(loaded.settings(), model.settings()))
+    return all_of(
+        equal(loaded.token_log_probs(TEXT), model.token_log_probs(TEXT)),
+        equal(loaded.settings(), model.settings()),
+    )

@@ -1,0 +1,212 @@
+"""A formula as LaTeX, or as one line of text."""
+
+import ast
+import unicodedata
+
+from lmproofs.formulas import parse
+
+_SUM, _PRODUCT, _POWER, _ATOM = range(4)
+_GREEK = (
+    "alpha",
+    "beta",
+    "gamma",
+    "delta",
+    "epsilon",
+    "eta",
+    "theta",
+    "lamda",
+    "mu",
+    "pi",
+    "rho",
+    "sigma",
+    "tau",
+)
+_LOWERED = dict(zip("0123456789+−aehijklmnoprstuvx", "₀₁₂₃₄₅₆₇₈₉₊₋ₐₑₕᵢⱼₖₗₘₙₒₚᵣₛₜᵤᵥₓ", strict=True))
+_RAISED = dict(zip("0123456789+−nktT", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿᵏᵗᵀ", strict=True))
+#: These reach over everything to their right, so a factor after one needs brackets.
+_OPEN_ENDED = ("Sum", "Prod", "lim", "diff", "log")
+
+
+def latex(formula: str) -> str:
+    return _Latex().show(parse(formula))
+
+
+def text(formula: str) -> str:
+    return _Text().show(parse(formula))
+
+
+def _rank(node: ast.expr) -> int:
+    if isinstance(node, ast.UnaryOp):
+        return _SUM
+    if isinstance(node, ast.BinOp):
+        return {ast.Add: _SUM, ast.Sub: _SUM, ast.Pow: _POWER}.get(type(node.op), _PRODUCT)
+    return _PRODUCT if _called(node) in _OPEN_ENDED else _ATOM
+
+
+def _called(node: ast.expr) -> str:
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
+def _last_factor(node: ast.expr) -> ast.expr:
+    return _last_factor(node.right) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) else node
+
+
+class _Text:
+    minus, times, gap = "−", "·", "·"
+
+    def show(self, node: ast.expr, least: int = _SUM) -> str:
+        shown = self._bare(node)
+        return self.bracket(shown) if _rank(node) < least else shown
+
+    def bracket(self, inside: str) -> str:
+        return f"({inside})"
+
+    def name(self, word: str) -> str:
+        stem, _, mark = word.partition("_")
+        letter = (
+            unicodedata.lookup(f"GREEK SMALL LETTER {stem}")
+            if stem in _GREEK
+            else {"oo": "∞"}.get(stem, stem)
+        )
+        return letter + {"": "", "hat": "\u0302", "bar": "\u0304", "prime": "′"}.get(mark, f"_{mark}")
+
+    def subscript(self, base: str, indices: list[ast.expr]) -> str:
+        inside = ",".join(self.show(index).replace(" ", "") for index in indices)
+        small = set(inside) <= {*_LOWERED, ","}
+        return base + ("".join(_LOWERED.get(c, "") for c in inside) if small else f"[{inside}]")
+
+    def fraction(self, top: ast.expr, bottom: ast.expr) -> str:
+        return f"{self.show(top, _POWER if _called(top) in _OPEN_ENDED else _PRODUCT)}/{self.show(bottom, _POWER)}"
+
+    def power(self, base: ast.expr, exponent: ast.expr) -> str:
+        plain = self.show(exponent).replace(" ", "")
+        raised = "".join(map(_RAISED.__getitem__, plain)) if set(plain) <= _RAISED.keys() else None
+        return self.show(base, _ATOM) + (raised or f"^{self.show(exponent, _ATOM)}")
+
+    def call(self, function: str, arguments: list[ast.expr]) -> str:
+        first, *rest = map(self.show, arguments)
+        body = self.show(arguments[0], _PRODUCT)
+        if function in ("Sum", "Prod"):
+            sign = "Σ" if function == "Sum" else "∏"
+            return (
+                f"{sign}[{rest[0]}={rest[1]}…{rest[2]}] {body}"
+                if rest[1:]
+                else f"{self.subscript(sign, arguments[1:])} {body}"
+            )
+        forms = {
+            "diff": "∂/∂{0} {body}",
+            "lim": "lim[{0}→{1}] {body}",
+            "at": "[{first}] at {0} = {1}",
+            "sqrt": "√" + self.show(arguments[0], _ATOM),
+            "log": "log " + self.show(arguments[0], _POWER),
+            "Abs": "|{first}|",
+            "KL": "KL({first}‖{0})",
+        }
+        if function == "delta":
+            return self.subscript("δ", arguments)
+        if function in forms:
+            return forms[function].format(*rest, first=first, body=body)
+        return f"{self.name(function.replace('Max', 'max'))}({', '.join([first, *rest])})"
+
+    def _bare(self, node: ast.expr) -> str:
+        match node:
+            case ast.Constant(value):
+                return str(value)
+            case ast.Name(word):
+                return self.name(word)
+            case ast.Subscript(base, index):
+                return self.subscript(
+                    self.show(base), index.elts if isinstance(index, ast.Tuple) else [index]
+                )
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.minus + self.show(operand, _PRODUCT)
+            case ast.Call(ast.Name(function), arguments):
+                return self.call(function, arguments)
+            case ast.BinOp(left, ast.Add(), right):
+                return f"{self.show(left)} + {self.show(right, _PRODUCT)}"
+            case ast.BinOp(left, ast.Sub(), right):
+                return f"{self.show(left)} {self.minus} {self.show(right, _PRODUCT)}"
+            case ast.BinOp(left, ast.Mult(), right):
+                return self._product(left, right)
+            case ast.BinOp(left, ast.Div(), right):
+                return self.fraction(left, right)
+            case ast.BinOp(left, ast.Pow(), right):
+                return self.power(left, right)
+        raise SyntaxError(f"not part of the notation: {ast.unparse(node)}")
+
+    def _product(self, left: ast.expr, right: ast.expr) -> str:
+        first = self.show(left, _SUM if isinstance(left, ast.UnaryOp) else _PRODUCT)
+        if _called(_last_factor(left)) in _OPEN_ENDED:
+            first = self.bracket(first)
+        second = self.show(right, _PRODUCT)
+        return first + (self.times if second[0].isdigit() else self.gap) + second
+
+
+class _Latex(_Text):
+    minus, times, gap = "-", r" \cdot ", r"\,"
+    #: In an exponent or a subscript, a fraction is written with a slash.
+    small = False
+
+    def bracket(self, inside: str) -> str:
+        tall = any(sign in inside for sign in (r"\frac", r"\sum", r"\prod"))
+        return rf"\left({inside}\right)" if tall else f"({inside})"
+
+    def name(self, word: str) -> str:
+        stem, _, mark = word.partition("_")
+        letter = {"oo": r"\infty", "lamda": r"\lambda", "epsilon": r"\varepsilon"}.get(stem) or (
+            f"\\{stem}" if stem in _GREEK else stem if len(stem) == 1 else rf"\mathrm{{{stem}}}"
+        )
+        if mark in ("hat", "bar"):
+            return rf"\{mark}{{{letter}}}"
+        return letter + {"": "", "prime": "'"}.get(mark, rf"_{{\mathrm{{{mark}}}}}")
+
+    def subscript(self, base: str, indices: list[ast.expr]) -> str:
+        return f"{base}_{{{','.join(map(self._small, indices))}}}"
+
+    def fraction(self, top: ast.expr, bottom: ast.expr) -> str:
+        if isinstance(top, ast.UnaryOp) and not self.small:
+            return "-" + self.fraction(top.operand, bottom)
+        return (
+            super().fraction(top, bottom)
+            if self.small
+            else rf"\frac{{{self.show(top)}}}{{{self.show(bottom)}}}"
+        )
+
+    def power(self, base: ast.expr, exponent: ast.expr) -> str:
+        shown = self.bracket(self.show(base)) if _called(base) == "exp" else self.show(base, _ATOM)
+        return f"{shown}^{{{self._small(exponent)}}}"
+
+    def call(self, function: str, arguments: list[ast.expr]) -> str:
+        first, body = self.show(arguments[0]), self.show(arguments[0], _PRODUCT)
+        rest = [self._small(argument) for argument in arguments[1:]]
+        match function:
+            case "Sum" | "Prod":
+                limits = f"_{{{rest[0]}={rest[1]}}}^{{{rest[2]}}}" if rest[1:] else f"_{{{rest[0]}}}"
+                return f"\\{function.lower()}{limits} {body}"
+            case "diff" if isinstance(arguments[0], ast.Name | ast.Subscript):
+                return rf"\frac{{\partial {first}}}{{\partial {rest[0]}}}"
+            case "diff":
+                return rf"\frac{{\partial}}{{\partial {rest[0]}}} {body}"
+            case "lim":
+                return rf"\lim_{{{rest[0]} \to {rest[1]}}} {body}"
+            case "at":
+                return rf"\left[{first}\right]_{{{rest[0]}={rest[1]}}}"
+            case "exp" if r"\sum" not in first:
+                return f"e^{{{self._small(arguments[0])}}}"
+            case "log":
+                return rf"\log {body}"
+            case "sqrt":
+                return rf"\sqrt{{{first}}}"
+            case "Abs":
+                return rf"\left|{first}\right|"
+            case "delta":
+                return self.subscript(r"\delta", arguments)
+            case "KL":
+                return rf"\mathrm{{KL}}({first} \parallel {rest[0]})"
+        head = f"\\{function.lower()}" if function in ("exp", "tanh", "Max") else self.name(function)
+        return head + self.bracket(", ".join(map(self.show, arguments)))
+
+    def _small(self, node: ast.expr) -> str:
+        printer = _Latex()
+        printer.small = True
+        return printer.show(node)

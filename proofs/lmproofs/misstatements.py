@@ -1,0 +1,125 @@
+"""Tempting statements that are false, each with a counterexample that is computed."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from lmproofs import examples
+from lmref import estimation, exact
+from lmref.estimation import empirical_model
+from lmref.models import Sparsemax
+from lmref.neural import differentiate
+from lmref.tightness import stop_probability
+
+
+class Misstatement(NamedTuple):
+    """`predicts` is what the tempting form says of a quantity, and `counterexample` has a gap for its value."""
+
+    tempting: str
+    counterexample: str
+    compute: Callable[[], Any]
+    predicts: Callable[[Any], bool]
+
+    @property
+    def worked(self) -> str:
+        value = self.compute()
+        shown = str(value) if isinstance(value, int | Fraction) else f"{float(value):.4g}"
+        return self.counterexample.format(shown.replace("-", "−"))
+
+
+def _is(predicted: float) -> Callable[[Any], bool]:
+    return lambda value: math.isclose(value, predicted, abs_tol=1e-9)
+
+
+MISSTATEMENTS = {
+    "space.inner_product": Misstatement(
+        "An inner product, real or complex, is bilinear and positive definite.",
+        "A bilinear product of the complex vector (1, i) with itself is {}, although the vector is not zero.",
+        lambda: sum(z * z for z in (1, 1j)).real,
+        lambda value: bool(value > 0),
+    ),
+    "space.absolute_convergence": Misstatement(
+        "In a complete space, a sequence converges whenever its norms do.",
+        "Every term of (−1)ⁿ has norm 1, yet neighbouring terms stay {} apart for ever.",
+        lambda: min(abs((-1) ** n - (-1) ** (n + 1)) for n in range(1000)),
+        _is(0),
+    ),
+    "projection.requirements": Misstatement(
+        "A projection onto the simplex must give every outcome a positive probability.",
+        "Sparsemax is a projection, and it gives the second of the scores (1, 0) a probability of {}.",
+        lambda: exact.sparsemax([1, 0])[1],
+        lambda value: bool(value > 0),
+    ),
+    "softmax.limit_argmax": Misstatement(
+        "As the temperature falls to 0, softmax tends to a one-hot vector.",
+        "For the logits (1, 1, 0), the largest probability at τ = 10⁻⁶ is still {}.",
+        lambda: max(exact.softmax([1, 1, 0], temperature=Fraction(1, 10**6))),
+        _is(1),
+    ),
+    "lm.bos_in_output": Misstatement(
+        "The next-symbol distribution ranges over the alphabet, bos and eos.",
+        "A uniform model over a, bos and eos meets the hypotheses of both tightness theorems, yet its strings total {}.",
+        lambda: math.fsum(exact.softmax([0, 0, 0])[0] ** (t + 1) for t in range(60)),
+        _is(1),
+    ),
+    "tight.positive_eos": Misstatement(
+        "A model is tight as long as eos always has some probability.",
+        "If eos has chance 1/(t + 2)² at step t, the chance of stopping within 1,000 steps is {}, and it never reaches 1/2.",
+        lambda: stop_probability(Fraction(1, (t + 2) ** 2) for t in range(1000)),
+        lambda value: bool(value > 0.5),
+    ),
+    "tight.temperature": Misstatement(
+        "If s·zₜ ≤ log t, the model is tight at any temperature.",
+        "The model with s·zₜ = log t, sampled at τ = 1/2, stops with probability {}.",
+        lambda: 1 - examples.never_stops(Fraction(2)),
+        _is(1),
+    ),
+    "tight.any_projection": Misstatement(
+        "A bounded encoder makes a model tight, whatever the projection.",
+        "With constant logits of 1 for a and 0 for eos, sparsemax stops at each step with probability {}.",
+        lambda: examples.one_symbol(lambda t: 1, Sparsemax()).prob("</s>"),
+        lambda value: bool(value > 0),
+    ),
+    "ce.local_form": Misstatement(
+        "Cross-entropy is the plain sum, over strings and their positions, of p(symbol ∣ prefix) times −log q(symbol ∣ prefix).",
+        "Let p be certain of the empty string, and let q give it 1/2. That sum has no terms, but the cross-entropy is {}.",
+        lambda: estimation.cross_entropy(empirical_model([""]), empirical_model(["", "a"]), 1),
+        lambda value: _is(
+            examples.unweighted_local_loss(empirical_model([""]), empirical_model(["", "a"]), 1)
+        )(value),
+    ),
+    "ce.full_support": Misstatement(
+        "For a finite loss, the model must give every string a positive probability.",
+        "A model that allows only the empty string has a loss of {} on data that hold nothing else.",
+        lambda: abs(estimation.cross_entropy(empirical_model([""]), empirical_model([""]), 1)),
+        math.isinf,
+    ),
+    "mle.loglik_convex": Misstatement(
+        "We take the logarithm of the likelihood because that makes it convex.",
+        "A convex function lies below its chords. At θ = 0, log σ(θ) lies {} above its chord between ±log 3.",
+        lambda: exact.log_softmax([0, 0])[0] - sum(exact.log_softmax([math.log(3), 0])) / 2,
+        lambda value: bool(value <= 0),
+    ),
+    "opt.no_closed_form": Misstatement(
+        "The best parameters of a language model can never be written down, and must be searched for.",
+        "For the corpus aab, counting gives a bigram model at once. The best of 999 searched values of p(a ∣ a) gains {} in likelihood over it.",
+        lambda: (
+            max(Fraction(n * (1000 - n), 1000**2) for n in range(1, 1000))
+            - math.prod(exact.ngram.fit(["aab"], 2).prob(word, "a") for word in "ab")
+        ),
+        lambda value: bool(value > 0),
+    ),
+    "ngram.index": Misstatement(
+        "The context of position t runs back to position t − n − 1.",
+        "That is n + 1 symbols. In the corpus aab, with n = 2, it would make b certain after aa, whereas a bigram model gives {}.",
+        lambda: exact.ngram.fit(["aab"], 2).prob("b", "a"),
+        lambda value: bool(value == exact.ngram.fit(["aab"], 4).prob("b", ["<s>", "a", "a"])),
+    ),
+    "bptt.formula": Misstatement(
+        "The gradient for W is the sum, over i = 1…t, of the derivative of the loss at step t with respect to W.",
+        "No term depends on i, so that is t times the gradient. For h ← w·h from 1, with w = 2 and t = 2, it gives 8, and the gradient is {}.",
+        lambda: differentiate(lambda w: w[0] * (w[0] * 1), [2]).gradient[0],
+        _is(8),
+    ),
+}
