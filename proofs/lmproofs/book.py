@@ -35,8 +35,10 @@ def _contents() -> Iterator[str]:
     yield "# The foundations of language models, checked"
     yield (
         f"This book runs from vectors to training in {len(CLAIMS)} claims. It assumes some calculus and probability. "
-        f"{len(DERIVATIONS)} claims are derived step by step, {len(MISSTATEMENTS)} come with a tempting false form, and "
-        f"{len(FIGURES) - 1} experiments show what is only observed. `lmcheck explain ID` prints any claim in a terminal."
+        f"{len(DERIVATIONS)} claims are derived step by step, "
+        f"{len(MISSTATEMENTS)} come with a tempting false form, and "
+        f"{len(FIGURES) - 1} experiments show what is only observed. "
+        "`lmcheck explain ID` prints any claim in a terminal."
     )
     yield "\n".join(
         f"{n}. [{c.title}]({c.slug}.md): {'; '.join(s.title[0].lower() + s.title[1:] for s in c.sections)}"
@@ -55,13 +57,15 @@ def _contents() -> Iterator[str]:
     yield "\n".join(["| mark | steps | meaning |", "|---|--:|---|", *rows])
     yield (
         "A formula is printed from the same text that is checked, and an undecided answer counts as a failure. "
-        f"{closed_forms} closed forms are also evaluated against `lmref.exact`, to 40 places. `pytest proofs/` checks it all."
+        f"{closed_forms} closed forms are also evaluated against `lmref.exact`, to 40 places. "
+        "`pytest proofs/` checks it all."
     )
     yield "## Notation"
     yield (
         "Σ is the alphabet; bos and eos mark the start and the end of a string. A sum with no limits runs from 1 to D. "
         "τ is the temperature, logarithms are natural, and δᵢₖ is 1 if i = k and 0 otherwise. An index that is not "
-        "summed over stands for any place in its range. Quantities inside a logarithm, or under a fraction bar, are taken "
+        "summed over stands for any place in its range. Quantities inside a logarithm, "
+        "or under a fraction bar, are taken "
         "to be where these are defined."
     )
 

@@ -59,13 +59,15 @@ MISSTATEMENTS = {
     ),
     "lm.bos_in_output": Misstatement(
         "The next-symbol distribution ranges over the alphabet, bos and eos.",
-        "A uniform model over a, bos and eos meets the hypotheses of both tightness theorems, yet its strings total {}.",
+        "A uniform model over a, bos and eos meets the hypotheses of both tightness theorems, "
+        "yet its strings total {}.",
         lambda: math.fsum(exact.softmax([0, 0, 0])[0] ** (t + 1) for t in range(60)),
         _is(1),
     ),
     "tight.positive_eos": Misstatement(
         "A model is tight as long as eos always has some probability.",
-        "If eos has chance 1/(t + 2)² at step t, the chance of stopping within 1,000 steps is {}, and it never reaches 1/2.",
+        "If eos has chance 1/(t + 2)² at step t, the chance of stopping within 1,000 steps is {}, "
+        "and it never reaches 1/2.",
         lambda: stop_probability(Fraction(1, (t + 2) ** 2) for t in range(1000)),
         lambda value: bool(value > 0.5),
     ),
@@ -82,8 +84,10 @@ MISSTATEMENTS = {
         lambda value: bool(value > 0),
     ),
     "ce.local_form": Misstatement(
-        "Cross-entropy is the plain sum, over strings and their positions, of p(symbol ∣ prefix) times −log q(symbol ∣ prefix).",
-        "Let p be certain of the empty string, and let q give it 1/2. That sum has no terms, but the cross-entropy is {}.",
+        "Cross-entropy is the plain sum, over strings and their positions, "
+        "of p(symbol ∣ prefix) times −log q(symbol ∣ prefix).",
+        "Let p be certain of the empty string, and let q give it 1/2. That sum has no terms, "
+        "but the cross-entropy is {}.",
         lambda: estimation.cross_entropy(empirical_model([""]), empirical_model(["", "a"]), 1),
         lambda value: _is(
             examples.unweighted_local_loss(empirical_model([""]), empirical_model(["", "a"]), 1)
@@ -103,7 +107,8 @@ MISSTATEMENTS = {
     ),
     "opt.no_closed_form": Misstatement(
         "The best parameters of a language model can never be written down, and must be searched for.",
-        "For the corpus aab, counting gives a bigram model at once. The best of 999 searched values of p(a ∣ a) gains {} in likelihood over it.",
+        "For the corpus aab, counting gives a bigram model at once. "
+        "The best of 999 searched values of p(a ∣ a) gains {} in likelihood over it.",
         lambda: (
             max(Fraction(n * (1000 - n), 1000**2) for n in range(1, 1000))
             - math.prod(exact.ngram.fit(["aab"], 2).prob(word, "a") for word in "ab")
@@ -112,13 +117,15 @@ MISSTATEMENTS = {
     ),
     "ngram.index": Misstatement(
         "The context of position t runs back to position t − n − 1.",
-        "That is n + 1 symbols. In the corpus aab, with n = 2, it would make b certain after aa, whereas a bigram model gives {}.",
+        "That is n + 1 symbols. In the corpus aab, with n = 2, it would make b certain after aa, "
+        "whereas a bigram model gives {}.",
         lambda: exact.ngram.fit(["aab"], 2).prob("b", "a"),
         lambda value: bool(value == exact.ngram.fit(["aab"], 4).prob("b", ["<s>", "a", "a"])),
     ),
     "bptt.formula": Misstatement(
         "The gradient for W is the sum, over i = 1…t, of the derivative of the loss at step t with respect to W.",
-        "No term depends on i, so that is t times the gradient. For h ← w·h from 1, with w = 2 and t = 2, it gives 8, and the gradient is {}.",
+        "No term depends on i, so that is t times the gradient. For h ← w·h from 1, with w = 2 and t = 2, "
+        "it gives 8, and the gradient is {}.",
         lambda: differentiate(lambda w: w[0] * (w[0] * 1), [2]).gradient[0],
         _is(8),
     ),

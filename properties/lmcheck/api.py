@@ -44,7 +44,8 @@ def plan(
     targets: Sequence[tuple[Any, str | None, dict[str, Any]]], settings: Settings
 ) -> list[tuple[Task, Subject | None]]:
     """The tasks of some targets or live objects, each with its subject."""
-    groups, subjects = [], {}
+    groups: list[list[Task]] = []
+    subjects: dict[tuple[object, str], Subject] = {}
     for value, kind, declared in targets:
         target: Target | None
         if isinstance(value, str | os.PathLike):

@@ -93,7 +93,7 @@ class _Checker:
         worst = max(slopes, key=lambda slope: slope.ratio)
         if worst.ratio > 1:
             claimed, measured = telling_apart(worst.claimed, worst.measured)
-            found = f"the gradient for {name} gives a slope of {claimed} along a direction in which the loss has {measured}"
+            found = f"the gradient for {name} gives a slope of {claimed}, where the loss has {measured}"
             return self._result(name, "failed", worst.ratio, f"{found} ± {MARGIN * worst.error:.1g}")
         if any(slope.telling or slope.measured == slope.claimed == 0 for slope in slopes) or self._stationary(
             slopes

@@ -125,13 +125,17 @@ def _certified(model: Any, temperature: float, limit: int) -> Tightness | None:
     changed = f", times the logit scale {head.scale:g}" * (head.scale != 1)
     changed += f", then soft-capped at {head.softcap}" * bool(head.softcap)
     reason = (
-        f"The last state is g ⊙ u + b, and the final {'LayerNorm' if norm.centred else 'RMSNorm'} keeps ‖u‖ ≤ √{width}; "
-        f"real inputs confirmed that the logits come from it. With d the row of token y less that of eos (id {head.eos}), "
+        f"The last state is g ⊙ u + b, and the final {'LayerNorm' if norm.centred else 'RMSNorm'} keeps ‖u‖ "
+        f"≤ √{width}; "
+        "real inputs confirmed that the logits come from it. "
+        f"With d the row of token y less that of eos (id {head.eos}), "
         f"Cauchy-Schwarz bounds logit y − logit eos by m(y) = d·b + any bias gap + √{width}·‖{centre}{changed}. "
         f"Take c = 1 / Σ exp(m(y) / {temperature:g})."
     )
     found = from_floor(floor, reason)
-    positions = f"Positions past {limit:,}: a longer string needs a rule, such as a sliding window, that feeds the same head."
+    positions = (
+        f"Positions past {limit:,}: these need a rule, such as a sliding window, that feeds the same head."
+    )
     return replace(
         found, caveats=(*found.caveats, positions, "Length: a floor this low gives no useful bound on it.")
     )

@@ -78,7 +78,7 @@ def parametrize(
             check()
     """
     if len(targets) == 2 and not isinstance(targets[0], str) and isinstance(targets[1], str):
-        targets, kind = targets[:1], targets[1]
+        kind, targets = targets[1], (*targets[:1],)
     overrides = {
         name: value for name, value in (("seed", seed), ("max_examples", max_examples)) if value is not None
     }
@@ -127,10 +127,12 @@ def _items(planned: list[tuple[Task, Subject | None]], overrides: dict[str, Any]
 
 
 def conclude(config: pytest.Config, received: list[dict[str, Any]]) -> tuple[list[str], int]:
-    """On the controller: save the cases, update the baseline and write the reports. Gives lines to print, and a status."""
+    """On the controller: save the cases, update the baseline and write the reports. Gives lines to print, and a
+    status.
+    """
     option, settings = config.getoption, settings_of(config)
     results = [
-        cases.saved(Result(**fields | {"details": tuple(map(tuple, fields["details"]))}))
+        cases.saved(replace(Result(**fields), details=tuple(map(tuple, fields["details"]))))
         for fields in received
     ]
     try:

@@ -28,7 +28,8 @@ DERIVATIONS = {
         T=(1, 2, 3, 6),
     )
     .argue(
-        "All N strings start with the empty prefix, and only copies of this string reach its eos. So the product is its relative frequency."
+        "All N strings start with the empty prefix, and only copies of this string reach its eos. "
+        "So the product is its relative frequency."
     ),
     "kl.decomposition": _losses()
     .take("KL(p, q)")
@@ -46,7 +47,8 @@ DERIVATIONS = {
     .equals("Sum(p[j]*(r[j] - 1 - log(r[j])), j)", "Add the mean of r − 1, which is 0.")
     .at_least("0", "The logarithm lies below its tangent at 1, so no term is negative.")
     .argue(
-        "It touches that tangent only at r = 1, so equality needs q = p. If q totals less than 1 on these outcomes, the gap only grows."
+        "It touches that tangent only at r = 1, so equality needs q = p. "
+        "If q totals less than 1 on these outcomes, the gap only grows."
     ),
     "ce.asymmetric": Derivation()
     .take("-(log(1/4) + log(3/4))/2")
@@ -56,10 +58,12 @@ DERIVATIONS = {
     .take("Sum(p[j]*(-log(q[j])/log(2)), j)")
     .equals(
         "-Sum(p[j]*log(q[j]), j)/log(2)",
-        "A code built for q spends −log₂ q bits on an outcome, so its mean length under p is the cross-entropy in bits.",
+        "A code built for q spends −log₂ q bits on an outcome, "
+        "so its mean length under p is the cross-entropy in bits.",
     )
     .argue(
-        "Kraft's inequality says that the lengths of any prefix code come from some q that totals at most 1. By Gibbs, none beats the entropy."
+        "Kraft's inequality says that the lengths of any prefix code come from some q that totals at most "
+        "1. By Gibbs, none beats the entropy."
     )
     .given("Real lengths are whole numbers. Let p total 1.", "Sum(p[j], j) = 1")
     .take("Sum(p[j]*(1 - log(p[j])/log(2)), j)")
@@ -70,16 +74,19 @@ DERIVATIONS = {
     .matches("-Sum(p[j]*log(p[j]), j)/log(2)", lambda p: exact.entropy(p, log_base=2), **_PAIR),
     "ce.local_form": Derivation(positive="p q P Q")
     .given(
-        "Let p and q be the two distributions of the first symbol i, and P and Q those of all that follows it. Since p stops, whatever follows has mass 1.",
+        "Let p and q be the two distributions of the first symbol i, "
+        "and P and Q those of all that follows it. Since p stops, whatever follows has mass 1.",
         "Sum(P[i, j], j) = 1",
     )
     .take("-Sum(p[i]*P[i, j]*log(q[i]*Q[i, j]), j)")
     .equals(
         "-p[i]*log(q[i]) - p[i]*Sum(P[i, j]*log(Q[i, j]), j)",
-        "Take the strings that start with i. Their loss is that of the first symbol, plus p(i) times the loss of the rest.",
+        "Take the strings that start with i. Their loss is that of the first symbol, "
+        "plus p(i) times the loss of the rest.",
     )
     .argue(
-        "The rest is again a cross-entropy, so split it in the same way. Each prefix ends up weighted by the product of the conditionals that lead to it, and eos is one of the symbols scored."
+        "The rest is again a cross-entropy, so split it in the same way. Each prefix ends up weighted by "
+        "the product of the conditionals that lead to it, and eos is one of the symbols scored."
     ),
     "ce.full_support": Derivation()
     .let(
@@ -126,7 +133,8 @@ DERIVATIONS = {
     .take("lim(p*(1 - p)/N, N, oo)")
     .equals("0", "A relative frequency averages N such draws, so its variance vanishes.")
     .argue(
-        "In the same way the mean loss tends to H(truth, model), which by Gibbs is least at the truth. Compactness and an integrable envelope make that convergence uniform, so the minimiser converges too."
+        "In the same way the mean loss tends to H(truth, model), which by Gibbs is least at the truth. "
+        "Compactness and an integrable envelope make that convergence uniform, so the minimiser converges too."
     ),
     "mle.misspecified": _losses()
     .take("H(p, q) - H(p, q_prime)")
@@ -135,13 +143,15 @@ DERIVATIONS = {
         "With endless data the loss is H(p, ·). It ranks any two models just as their divergence from p does.",
     )
     .argue(
-        "Nothing here needs p to be in the family. So the fit tends to the member of least divergence, however large that is."
+        "Nothing here needs p to be in the family. So the fit tends to the member of least divergence, "
+        "however large that is."
     ),
     "kl.monte_carlo": _losses()
     .take("Sum(-Sum(p[j]*log(q[j]), j), n, 1, N)/N")
     .equals(
         "KL(p, q) + H(p, p)",
-        "Each of N samples from p has the same expected loss. Their mean is the divergence plus the data's entropy, which is unknown but fixed.",
+        "Each of N samples from p has the same expected loss. "
+        "Their mean is the divergence plus the data's entropy, which is unknown but fixed.",
     ),
     "mlm.not_a_lm": Derivation(positive="P")
     .let(
@@ -153,7 +163,8 @@ DERIVATIONS = {
     .equals("P[1, 1]*P[2, 2]/(P[1, 2]*P[2, 1])", "In an odds ratio the denominators cancel.")
     .equals("b[1, 1]*b[2, 2]/(b[1, 2]*b[2, 1])", "So both conditionals must have the joint's own odds ratio.")
     .argue(
-        "Nothing in a masked model ties them together. If the first symbol copies the second 3 times in 4, and the second copies the first once in 4, the ratios are 9 and 1/9."
+        "Nothing in a masked model ties them together. If the first symbol copies the second 3 times in 4, "
+        "and the second copies the first once in 4, the ratios are 9 and 1/9."
     ),
 }
 DERIVATIONS["mle.log_stable"] = (
@@ -164,6 +175,7 @@ DERIVATIONS["mle.log_stable"] = (
         "A product that shrinks geometrically becomes a sum that grows only in proportion to T.",
     )
     .argue(
-        "Float64 holds nothing between 0 and 2⁻¹⁰⁷⁴, so 1,075 fair coins already have likelihood 0. Their log-likelihood is an ordinary −745."
+        "Float64 holds nothing between 0 and 2⁻¹⁰⁷⁴, so 1,075 fair coins already have likelihood 0. "
+        "Their log-likelihood is an ordinary −745."
     )
 )

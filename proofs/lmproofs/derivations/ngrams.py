@@ -45,7 +45,8 @@ DERIVATIONS = {
         "It is a mixture of the relative counts and the uniform distribution.",
     )
     .argue(
-        "The uniform part keeps every outcome possible. With a large vocabulary and a rare context, it also takes nearly all the mass."
+        "The uniform part keeps every outcome possible. With a large vocabulary and a rare context, "
+        "it also takes nearly all the mass."
     )
     .matches("p[3]", lambda: exact.ngram.fit(_CORPUS, 2, "laplace").prob("</s>", "a"), c=_COUNTS, V=3),
     "ngram.stupid_backoff": Derivation(positive="c alpha m")

@@ -58,7 +58,8 @@ DERIVATIONS = {
     .argue("With finite logits the ratio is continuous in β, so this value is the limit as τ → ∞."),
     "softmax.limit_argmax": Derivation(positive="tau g")
     .argue(
-        "Shift the largest logit to 0. Say K entries tie there, and the other N lie at least g below. Each of the K then has a probability between 1/K and the fraction below."
+        "Shift the largest logit to 0. Say K entries tie there, and the other N lie at least g below. "
+        "Each of the K then has a probability between 1/K and the fraction below."
     )
     .take("lim(1/(K + N*exp(-g/tau)), tau, 0)")
     .equals("1/K", "The gap over τ grows without bound, so the others' share vanishes.")
@@ -101,7 +102,8 @@ DERIVATIONS = {
     .matches("log(Z)", lambda x, tau: exact.logsumexp([v / tau for v in x]), **_AT),
     "sparsemax.definition": Derivation()
     .let(
-        "Cut the scores at a threshold θ. The part m that the cut adds back is never negative, and is 0 wherever p is not.",
+        "Cut the scores at a threshold θ. The part m that the cut adds back is never negative, "
+        "and is 0 wherever p is not.",
         "p[i] = x[i] - theta + m[i]",
     )
     .given(
@@ -130,7 +132,8 @@ DERIVATIONS = {
     .take("x[2] - theta")
     .equals("1 - (x[1] - x[2])", "See where the runner-up then stands.")
     .argue(
-        "That is at most 0 exactly when the lead is 1 or more. Then every other score is cut too, and the output is one-hot."
+        "That is at most 0 exactly when the lead is 1 or more. Then every other score is cut too, "
+        "and the output is one-hot."
     ),
     "sparsemax.kinks": Derivation()
     .let("For the scores (x, 0), while both survive:", "theta = (x - 1)/2")

@@ -50,7 +50,8 @@ DERIVATIONS = {
     .take("at(diff(w*(w*1), w), w, 2)")
     .equals(
         "2 + 2",
-        "With no tanh, two steps from 1 and w = 2, each use contributes 2. It is these parts that are added, and not copies of their total.",
+        "With no tanh, two steps from 1 and w = 2, each use contributes 2. "
+        "It is these parts that are added, and not copies of their total.",
     )
     .matches(
         "log(1 + exp(tanh(w*tanh(1) + 2)))/2 + log(1 + exp(tanh(1)))/2",
@@ -79,7 +80,8 @@ DERIVATIONS = {
     .take("1 - tanh(a)**2")
     .at_most("1", "The slope of tanh never passes γ = 1.")
     .argue(
-        "With many units, each factor is a diagonal matrix of slopes times W. The spectral norm of a product is at most the product of the norms, so each step scales it by at most ρ = γ‖W‖."
+        "With many units, each factor is a diagonal matrix of slopes times W. The spectral norm of a "
+        "product is at most the product of the norms, so each step scales it by at most ρ = γ‖W‖."
     )
     .take("lim(rho**T, T, oo)")
     .equals("0", "If ρ < 1, the effect dies away geometrically."),
@@ -97,11 +99,13 @@ DERIVATIONS = {
     .equals("log(2)", "If the true θ is 1/2, that mean is 0.693. More data will not bring it back to 1/2."),
     "autodiff.cost": Derivation(positive="m")
     .argue(
-        "The backward pass visits each of the N forward operations once. For each operand, it does one multiplication and one addition."
+        "The backward pass visits each of the N forward operations once. For each operand, "
+        "it does one multiplication and one addition."
     )
     .take("Sum(2*m[n], n, 1, N)")
     .equals("4*N - 2*Sum(2 - m[n], n, 1, N)", "Count them, with m operands for each operation.")
     .argue(
-        "No operation has more than two operands, so this is at most 4N, however many parameters there are. Every forward value must be kept until then, so memory does grow."
+        "No operation has more than two operands, so this is at most 4N, "
+        "however many parameters there are. Every forward value must be kept until then, so memory does grow."
     ),
 }

@@ -21,7 +21,8 @@ DERIVATIONS = {
     .take("dot(u, u)")
     .at_least("0", "A sum of real squares is not negative.")
     .argue(
-        "Over ℂ a square can be negative, since i² = −1. Conjugating one argument restores positivity, at the price of linearity in it."
+        "Over ℂ a square can be negative, since i² = −1. Conjugating one argument restores positivity, "
+        "at the price of linearity in it."
     )
     .matches("dot(u, v)", lambda u, v: exact.inner(u, v), u=[1, -2, 3], v=[4, 5, 6]),
     "space.induced_norm": Derivation()
@@ -45,7 +46,8 @@ DERIVATIONS = {
     .matches("sqrt(A)", lambda u: exact.norm(u), u=[1, -2, 3]),
     "space.completion": Derivation()
     .argue(
-        "Take all the Cauchy sequences of the space, and call two the same when the distance between their terms tends to 0."
+        "Take all the Cauchy sequences of the space, and call two the same when the distance between their "
+        "terms tends to 0."
     )
     .take("Sum(u[j]*v[j], j) - Sum(a[j]*b[j], j)")
     .equals(
@@ -53,17 +55,20 @@ DERIVATIONS = {
         "Split the change in an inner product into one change for each argument.",
     )
     .argue(
-        "By Cauchy-Schwarz both parts are small when the arguments are close. So the inner products of two Cauchy sequences converge, and their limit is an inner product on the classes."
+        "By Cauchy-Schwarz both parts are small when the arguments are close. So the inner products of two "
+        "Cauchy sequences converge, and their limit is an inner product on the classes."
     )
     .argue(
-        "Constant sequences copy the old space into the new one. Every class is the limit of its own terms, so the copy is dense, and a diagonal sequence shows that the new space is complete."
+        "Constant sequences copy the old space into the new one. Every class is the limit of its own "
+        "terms, so the copy is dense, and a diagonal sequence shows that the new space is complete."
     ),
     "space.rationals_incomplete": Derivation(positive="x")
     .let("Take one step of Newton's method for √2. It keeps a rational x rational.", "y = (x + 2/x)/2")
     .take("y**2 - 2")
     .equals("(x**2 - 2)**2/(4*x**2)", "The new error is the square of the old one, scaled down.")
     .argue(
-        "So from x = 1 the steps form a Cauchy sequence whose squares tend to 2. No fraction has that square: in lowest terms, both its parts would be even."
+        "So from x = 1 the steps form a Cauchy sequence whose squares tend to 2. "
+        "No fraction has that square: in lowest terms, both its parts would be even."
     ),
     "repr.one_hot": Derivation()
     .take("Sum(delta(i, j)*delta(k, j), j)")
@@ -94,6 +99,7 @@ DERIVATIONS = {
         "A log-probability is a logit less a number that depends on the context alone.",
     )
     .argue(
-        "As a matrix over contexts and symbols, the first part has rank at most D and the second rank 1. So no encoder, however deep, gets past rank D + 1."
+        "As a matrix over contexts and symbols, the first part has rank at most D and the second rank 1. "
+        "So no encoder, however deep, gets past rank D + 1."
     ),
 }

@@ -7,11 +7,13 @@ DERIVATIONS = {
     .take("Prod(pi[t]/pi[t - 1], t, 1, T)")
     .equals(
         "pi[T]/pi[0]",
-        "Let π be the probability of each longer prefix. A conditional is the ratio of two of them, and the ratios telescope.",
+        "Let π be the probability of each longer prefix. A conditional is the ratio of two of them, "
+        "and the ratios telescope.",
         T=(1, 2, 3, 6),
     )
     .argue(
-        "The empty prefix has probability 1. What is left is the chance that a string starts this way, and not that it ends here."
+        "The empty prefix has probability 1. What is left is the chance that a string starts this way, "
+        "and not that it ends here."
     ),
     "lm.mass_conservation": Derivation()
     .given(
@@ -24,7 +26,8 @@ DERIVATIONS = {
         "So the prefix hands its mass on whole: some to one finished string, and the rest to longer prefixes.",
     )
     .argue(
-        "Add this up over the prefixes of one length, and induct from the empty prefix. Finished strings and live prefixes always total 1, so the strings alone total at most 1."
+        "Add this up over the prefixes of one length, and induct from the empty prefix. "
+        "Finished strings and live prefixes always total 1, so the strings alone total at most 1."
     ),
     "lm.bos_in_output": Derivation()
     .take("Sum((1/3)**t*(1/3), t, 0, oo)")

@@ -19,7 +19,8 @@ DERIVATIONS = {
         "1 - r[1] - r[2]", "In the other direction, a product loses no more than the sum of its hazards."
     )
     .argue(
-        "If the sum converges, its tail is below 1/2 from some step on, so that much survives from there. The steps before it leave some mass too, unless one hazard is 1."
+        "If the sum converges, its tail is below 1/2 from some step on, so that much survives from there. "
+        "The steps before it leave some mass too, unless one hazard is 1."
     ),
     "tight.positive_eos": Derivation()
     .take("Prod(1 - 1/(t + 2)**2, t, 0, T - 1)")
@@ -36,7 +37,8 @@ DERIVATIONS = {
         "With N symbols, p(eos) depends only on how far each logit stands above that of eos.",
     )
     .argue(
-        "Such a gap is the inner product of the state with a difference of embeddings. By Cauchy-Schwarz it is at most s·z."
+        "Such a gap is the inner product of the state with a difference of embeddings. "
+        "By Cauchy-Schwarz it is at most s·z."
     )
     .take("Sum(exp(s*z/tau), j, 1, N)")
     .equals(
@@ -58,7 +60,8 @@ DERIVATIONS = {
     .take("Sum(1/t, t, 1, oo)")
     .equals("oo", "The harmonic series diverges.")
     .argue(
-        "Dropping finitely many terms does not change that, so the condition is needed only for large t. The hazard criterion then gives tightness."
+        "Dropping finitely many terms does not change that, so the condition is needed only for large t. "
+        "The hazard criterion then gives tightness."
     ),
     "tight.sharp": Derivation(positive="delta")
     .let(
@@ -69,7 +72,8 @@ DERIVATIONS = {
     .equals("1/(1 + t**(1 + delta))", "Now the hazard falls a little faster than 1/t.")
     .at_most("1/t**(1 + delta)", "Drop the 1 from the denominator.")
     .argue(
-        "The sum of these is at most 1 plus the integral of t^(−1−δ) from 1, which is 1 + 1/δ. It is finite and no hazard is 1, so the model leaks."
+        "The sum of these is at most 1 plus the integral of t^(−1−δ) from 1, which is 1 + 1/δ. "
+        "It is finite and no hazard is 1, so the model leaks."
     ),
     "tight.temperature": Derivation()
     .take("at(1/(1 + exp(log(t)/tau)), tau, 1/2)")
@@ -81,14 +85,17 @@ DERIVATIONS = {
     .take("1/(1 + exp(1*0 + 0*t))")
     .equals(
         "1/2",
-        "Let the symbol's embedding differ from that of eos by (1, 0), and let the state be (0, t). The gap is their inner product.",
+        "Let the symbol's embedding differ from that of eos by (1, 0), and let the state be (0, t). "
+        "The gap is their inner product.",
     )
     .argue(
-        "So s·z = t, far above log t, while the model stops like a fair coin. Cauchy-Schwarz is loose when the state grows in a direction that no embedding reads."
+        "So s·z = t, far above log t, while the model stops like a fair coin. "
+        "Cauchy-Schwarz is loose when the state grows in a direction that no embedding reads."
     ),
     "tight.bounded_encoder": Derivation(fractions="c")
     .argue(
-        "In D dimensions, a bound in any p-norm is a bound z on the Euclidean norm, up to a factor of √D at most. So one floor c on p(eos) holds at every step."
+        "In D dimensions, a bound in any p-norm is a bound z on the Euclidean norm, "
+        "up to a factor of √D at most. So one floor c on p(eos) holds at every step."
     )
     .take("(1 - c)**T - (1 - c)**(T + 1)")
     .equals("c*(1 - c)**T", "Survival is then at most (1 − c)ᵀ, which loses the share c at each step.")
@@ -101,7 +108,8 @@ DERIVATIONS = {
     ),
     "tight.bounded_activation": Derivation(positive="y")
     .argue(
-        "tanh and sigmoid keep every unit in [−1, 1], so the bounded-encoder theorem applies. ReLU does not: let a unit double at each step, and write y for exp(−its first logit)."
+        "tanh and sigmoid keep every unit in [−1, 1], so the bounded-encoder theorem applies. "
+        "ReLU does not: let a unit double at each step, and write y for exp(−its first logit)."
     )
     .take("Prod(1/(1 + y**(2**t)), t, 0, T - 1)")
     .equals(
@@ -114,7 +122,8 @@ DERIVATIONS = {
     .argue("As y < 1, survival tends to 1 − y. The model stops with probability y and no more."),
     "tight.finite_state": Derivation(fractions="c")
     .argue(
-        "If some state that can be reached has no path to eos, the mass that gets there stays. Otherwise, with K states, each has a path of at most K steps; let c be the least chance of one."
+        "If some state that can be reached has no path to eos, the mass that gets there stays. Otherwise, "
+        "with K states, each has a path of at most K steps; let c be the least chance of one."
     )
     .take("lim((1 - c)**n, n, oo)")
     .equals(
@@ -151,9 +160,11 @@ DERIVATIONS = {
         "A constant is invisible to u, so the mean may be taken out.",
     )
     .argue(
-        "LayerNorm also keeps ‖u‖ ≤ √D. By Cauchy-Schwarz the moving part is at most √D times the length of g·d − m, and u can point that way, so no smaller bound holds for this token."
+        "LayerNorm also keeps ‖u‖ ≤ √D. By Cauchy-Schwarz the moving part is at most √D times the length "
+        "of g·d − m, and u can point that way, so no smaller bound holds for this token."
     )
     .argue(
-        "Put each token's bound into the softmax in place of its gap. That gives one floor on p(eos) for all contexts, and the bounded-encoder theorem does the rest. For RMSNorm, leave m and b out."
+        "Put each token's bound into the softmax in place of its gap. That gives one floor on p(eos) for "
+        "all contexts, and the bounded-encoder theorem does the rest. For RMSNorm, leave m and b out."
     ),
 }

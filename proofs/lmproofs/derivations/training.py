@@ -64,7 +64,8 @@ DERIVATIONS = {
         "With momentum μ, the two part at the second step, because the velocity remembers the first penalty.",
     )
     .argue(
-        "Adam divides the penalty's gradient by a running size, like any other gradient. Decoupled decay, as in AdamW, bypasses that."
+        "Adam divides the penalty's gradient by a running size, like any other gradient. Decoupled decay, "
+        "as in AdamW, bypasses that."
     )
     .matches(
         "(1 - eta*lamda)*w[1] - eta*g[1]",
@@ -76,7 +77,8 @@ DERIVATIONS = {
     ),
     "opt.init": Derivation(positive="a m")
     .argue(
-        "A unit adds up D inputs, each of mean square m, times independent weights of mean 0 and variance v. The cross terms have mean 0, and the total is symmetric about 0."
+        "A unit adds up D inputs, each of mean square m, times independent weights of mean 0 and variance "
+        "v. The cross terms have mean 0, and the total is symmetric about 0."
     )
     .take("(Max(a, 0)**2 + Max(-a, 0)**2)/2")
     .equals(
@@ -126,7 +128,8 @@ DERIVATIONS = {
     .equals("r/(1 - r)*x**2", "What dropout adds is noise, in proportion to the unit's own size."),
     "reg.dropout_ensemble": Derivation()
     .let(
-        "Let mask n have chance c, and give logits z. The masks' mean logit is that of the full network, if all maps after the dropout are affine.",
+        "Let mask n have chance c, and give logits z. The masks' mean logit is that of the full network, "
+        "if all maps after the dropout are affine.",
         "z_bar[i] = Sum(c[n]*z[n, i], n, 1, N)",
         "Z[n] = Sum(exp(z[n, j]), j)",
     )
@@ -136,7 +139,8 @@ DERIVATIONS = {
         "The logarithm of the geometric mean of their probabilities is that mean logit, less a constant.",
     )
     .argue(
-        "Renormalising removes the constant, and leaves the full network's softmax. A non-linearity after the dropout breaks the first line, since it does not commute with a mean."
+        "Renormalising removes the constant, and leaves the full network's softmax. "
+        "A non-linearity after the dropout breaks the first line, since it does not commute with a mean."
     ),
     "norm.layer": Derivation(positive="v epsilon")
     .let(
@@ -161,17 +165,20 @@ DERIVATIONS = {
     .take("Sum(e, t, 1, T)")
     .equals(
         "T*e",
-        "A model slips with chance e after a clean prefix. Given the true prefix at every step, it makes this many errors.",
+        "A model slips with chance e after a clean prefix. Given the true prefix at every step, "
+        "it makes this many errors.",
     )
     .take("Sum(1 - (1 - e)**t, t, 1, T)")
     .equals(
         "T - (1 - e)*(1 - (1 - e)**T)/e",
-        "Running freely, and never recovering, it is wrong from its first slip on. So nearly all of a long string is wrong.",
+        "Running freely, and never recovering, it is wrong from its first slip on. "
+        "So nearly all of a long string is wrong.",
         T=(1, 2, 5, 10),
     ),
     "ss.inconsistent": Derivation(positive="q")
     .let(
-        "Take strings of two symbols. The model sees y as the first: with chance γ that is its own draw, which says nothing of the second. So the second is a with chance:",
+        "Take strings of two symbols. The model sees y as the first: with chance γ that is its own draw, "
+        "which says nothing of the second. So the second is a with chance:",
         "m = (1 - gamma)*P_y + gamma*P",
     )
     .take("diff(-m*log(q) - (1 - m)*log(1 - q), q)")
@@ -182,7 +189,8 @@ DERIVATIONS = {
     .take("m - P_y")
     .equals(
         "gamma*(P - P_y)",
-        "So the model is pulled from the true conditional towards the marginal, unless γ = 0 or the symbols are independent.",
+        "So the model is pulled from the true conditional towards the marginal, "
+        "unless γ = 0 or the symbols are independent.",
     ),
     "rl.reinforce": Derivation()
     .let("Draw one outcome from a softmax, and earn its reward R.", "p[j] = exp(x[j])/Sum(exp(x[i]), i)")
@@ -194,15 +202,18 @@ DERIVATIONS = {
     .take("Sum(p[j]*b*diff(log(p[j]), x[k]), j)")
     .equals(
         "0",
-        "The probabilities always total 1, so a baseline b that does not depend on the outcome adds nothing to the mean.",
+        "The probabilities always total 1, so a baseline b that does not depend on the outcome adds "
+        "nothing to the mean.",
     ),
     "eval.data_split": Derivation(fractions="e")
     .take("e - e**2")
     .exceeds(
         "0",
-        "Two independent models each err with chance e. The one picked on a validation point errs there only if both do, so it looks better than it is.",
+        "Two independent models each err with chance e. "
+        "The one picked on a validation point errs there only if both do, so it looks better than it is.",
     )
     .argue(
-        "On a point that played no part in the choice, its chance of error is e again. That is why a third part is kept for the test."
+        "On a point that played no part in the choice, its chance of error is e again. "
+        "That is why a third part is kept for the test."
     ),
 }

@@ -11,7 +11,7 @@ import sympy
 from lmproofs.formulas import parse
 
 #: Indices and sizes, which are positive integers.
-COUNTS = frozenset("i j k n t B D K N T V".split())
+COUNTS = frozenset(["i", "j", "k", "n", "t", "B", "D", "K", "N", "T", "V"])
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lmcheck.core.describe import telling_apart
 from lmcheck.core.errors import Fault
@@ -65,7 +64,7 @@ class Measured:
     __array_ufunc__ = None
 
     @staticmethod
-    def of(value: Any, budget: ArrayLike = 0.0, offset: ArrayLike = 0.0) -> "Measured":
+    def of(value: Any, budget: Any = 0.0, offset: Any = 0.0) -> "Measured":
         if isinstance(value, Measured):
             return value
         values = np.asarray(value)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+import lmref
 from lmcheck.core.comparison import Comparison, Measured, Witness, agree
 from lmcheck.core.errors import Fault, NotAsked, Skip
 from lmcheck.core.memory import LAYOUTS, arrays_in, lay_out, map_arrays
 from lmcheck.core.precision import LONG_DOUBLE_IS_WIDER, MARGIN, Array, Precision, is_floating
-import lmref
 from lmcheck.kinds import budgets, gradients
 from lmcheck.kinds.base import Kind, Mistake
 from lmcheck.kinds.probe import Call, Probe
@@ -22,12 +22,10 @@ from lmcheck.kinds.sources import Given, Inputs, Source
 from lmcheck.strategies import boundaries
 from lmcheck.strategies.arrays import recipes, seeds
 from lmcheck.strategies.boundaries import Choices
-from lmcheck.strategies.recipe import BLOCKS, PARTNERS, WIDTHS, Recipe, simpler
+from lmcheck.strategies.recipe import PARTNERS, WIDTHS, Recipe, simpler
 
 #: The most input entries on which a failure is confirmed in mpmath, which then takes seconds.
 CONFIRMED_SIZE = 70_000
-_JAX_WIDTHS = (5, 129)
-_JAX_STAND_INS = {width: block + 1 for block in BLOCKS[1:-1] for width in (block - 1, block)}
 
 Budget = Callable[..., Array | tuple[Array, Array]]
 
@@ -52,7 +50,7 @@ class ArrayProbe(Probe):
         if self.subject.array == "torch":
             return replace(recipe, layouts=tuple(x.replace("reversed", "stepped") for x in recipe.layouts))
         if self.subject.array == "jax":
-            return replace(recipe, layouts=(), width=_JAX_STAND_INS.get(recipe.width, recipe.width))
+            return replace(boundaries.in_a_common_shape(recipe), layouts=())
         return recipe
 
     def part(self, inputs: Inputs, index: tuple[int, ...]) -> Inputs | None:
@@ -274,8 +272,6 @@ def from_recipes(
         fixed = chain(fixed, boundaries.each_setting(choices) if every_setting else ())
         fixed = iter(dict.fromkeys(probe.suited(adjust(recipe)) for recipe in fixed))
         plain = recipes(max_size=9000 if thorough else 300, widths=WIDTHS if thorough else WIDTHS[:14])
-        if probe.subject.array == "jax":
-            plain = st.builds(replace, plain, rows=st.just((3,)), width=st.sampled_from(_JAX_WIDTHS))
         strategy = st.builds(partial(_varied, arrays, choices), plain, seeds).map(probe.suited)
 
         def build(recipe: Recipe) -> Inputs:

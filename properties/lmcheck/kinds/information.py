@@ -91,7 +91,7 @@ def _labelled(recipe: Recipe, precision: Precision, *, rank: int, **options: Any
     if "ignore_index" in options:
         if recipe.ragged:
             # From few to many, or nearly all, as when only the answers to long prompts are scored.
-            shares = np.linspace(*(0.9, 0.97) if recipe.seed % 4 == 2 else (0, 0.6), count)
+            shares = np.linspace(0.9, 0.97, count) if recipe.seed % 4 == 2 else np.linspace(0, 0.6, count)
             ignored = generator.random(targets.shape) < shares.reshape(targets.shape)
             ignored[(-1,) * (1 if recipe.seed % 4 == 1 else rank)] = len(targets) > 1
             targets = np.where(ignored, options["ignore_index"], targets)

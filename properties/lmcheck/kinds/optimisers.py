@@ -100,7 +100,7 @@ def _adam_budget(
         error = error + rule.lr * root / first * (
             (np.abs(rule.mean) + mean_error) / least - update * (1 - relative)
         )
-    return np.nan_to_num(np.minimum(error, precision.max / 8), nan=precision.max / 8)
+    return np.asarray(np.fmin(error, precision.max / 8))
 
 
 _SHARED = {"steps": (2, 1, 5, 12, 130), "gradient_size": (1.0, 1e-8, 1e-4, 300.0), "lr": (0.1, 1e-3, 0.9)}

@@ -31,7 +31,7 @@ def matches_reference(f: Filter, logits: Array, **cut: Any) -> Comparison:
     lowest = np.where(kept, x, np.inf).argmin(-1)[..., None]
     # An entry that rounding could make the equal of the lowest kept one may stand on either side of the cut.
     rivals = tied(lowest)
-    passed_over = (~kept & ~rivals & (x > np.take_along_axis(x, lowest, -1))).any(-1)
+    passed_over = np.asarray((~kept & ~rivals & (x > np.take_along_axis(x, lowest, -1))).any(-1))
     whole_tie = ((x == np.take_along_axis(x, lowest, -1)) <= kept).all(-1) | (f.kind is TOP_K)
     too_many = np.where(whole_tie, (kept & ~rivals).sum(-1) + 1, count) > most
     wrong = passed_over | too_many | (count < least)

@@ -58,7 +58,8 @@ def scores_are_valid(model: Model, ids: Array) -> Comparison:
     bad = ~(
         np.isfinite(best) & ((rows.min(-1) >= 0) & (best > 0) if model.member("output") == "probs" else True)
     )
-    code = f"got = np.isfinite(log_probs(subject(), full_pass(subject(), np.array({ids.tolist()}))).max(-1))\nexpected = True"
+    code = f"model = subject()\nrows = log_probs(model, full_pass(model, np.array({ids.tolist()})))\n"
+    code += "got, expected = np.isfinite(rows.max(-1)), True"
     words = f"the row at position {bad.argmax()} runs from {rows[bad.argmax()].min()} to {best[bad.argmax()]}"
     return holds(~bad, words, Witness(code, {}, helpers=(paths.full_pass, paths.log_probs)))
 

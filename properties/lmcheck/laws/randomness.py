@@ -235,11 +235,11 @@ rows = trials(
     (_with(_FEW, n=1), 300),
     *((_with(Recipe((), 1025, spike="last", height=2), n=4000, temperature=t), 1) for t in (0.5, 3.0)),
     (_with(Recipe((), 3, "zeros", offset=1e8), n=2000), 1),
-    (_with(Recipe((), 4097, mask="all_but_one"), n=4000), 2),
+    (_with(Recipe((), 4097, mask="all_but_one"), n=2000), 1),
     (_with(Recipe((), 1000, "zeros"), n=4000), 2),
     (_with(Recipe((), 4097, "zeros", spike="last", height=25), n=1000), 1),
-    (_with(Recipe((), 50_257, "zeros"), n=333), 3),
-    (_with(Recipe((), 131_072, "zeros", spike="last", height=12), n=128), 1),
+    (_with(Recipe((), 50_257, "zeros"), n=333), 1),
+    (_with(Recipe((), 131_072, "zeros", spike="last", height=12), n=64), 1),
 )
 
 

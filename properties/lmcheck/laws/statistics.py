@@ -77,7 +77,9 @@ def follows(draws: Draws, low: Array, high: Array) -> Comparison:
         least, most = low[order].cumsum(), high[order].cumsum()
         bounds = np.maximum(least, 1 - most[-1] + most), np.minimum(most, 1 - least[-1] + least)
         size = 1 + _surprise(counts[order].cumsum() / total, total, *bounds).argmax()
-        groups[f"draws among the {size:,} {words} ids"] = np.isin(ids, order[:size])
+        groups[f"draws among the {size:,} {words} ids" if size > 1 else f"draws of id {order[0]}"] = np.isin(
+            ids, order[:size]
+        )
     comparisons = [
         chance(
             draws,

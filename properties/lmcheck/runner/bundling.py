@@ -40,7 +40,8 @@ class Bundle:
             return
         self._seen.add((module.__name__, name))
         if module.__name__ not in self._trees:
-            self._trees[module.__name__] = _Unmarker(module).visit(ast.parse(inspect.getsource(module)))
+            self._trees[module.__name__] = ast.parse(inspect.getsource(module))
+            _Unmarker(module).visit(self._trees[module.__name__])
         for place, statement in enumerate(self._trees[module.__name__].body):
             if name not in _bound(statement):
                 continue

@@ -134,7 +134,8 @@ class Execution:
             return None
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             raise UsageError(
-                f"The saved input does not fit {self.law.id} ({one_line(error)}). The case is damaged; run again to remake it."
+                f"The saved input does not fit {self.law.id} ({one_line(error)}). The case is damaged; "
+                "run again to remake it."
             ) from None
 
     def report(self, status: Any, **fields: Any) -> Result:

@@ -63,7 +63,7 @@ class Task:
 
     def result(self, status: Status, **fields: Any) -> Result:
         law = LAWS[self.law]
-        usual = {"dtype": self.dtype, "device": None, "statement": law.statement}
+        usual: dict[str, Any] = {"dtype": self.dtype, "device": None, "statement": law.statement}
         if "details" in fields:
             fields["message"] = "\n".join(f"{label}: {text}" for label, text in fields["details"])
         return Result(

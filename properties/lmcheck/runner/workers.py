@@ -61,7 +61,7 @@ class Workers:
     def results(self, tasks: Sequence[Task], settings: Settings) -> Iterator[tuple[int, Result]]:
         """Each task's place in the list and its result, as they finish."""
         journals = [Path(self._folder.name, str(place)) for place in range(len(tasks))]
-        futures = {
+        futures: dict[Any, int] = {
             self._pool.schedule(_work, [task, settings, journal, self._timeout]): place
             for place, (task, journal) in enumerate(zip(tasks, journals, strict=True))
         }
@@ -82,7 +82,9 @@ class Workers:
             if hung
             else f"it killed its process ({_ending(death)})"
         )
-        record = json.loads(journal.read_bytes()) if journal.exists() else {"inputs": {}, "tried": 0}
+        record: dict[str, Any] = (
+            json.loads(journal.read_bytes()) if journal.exists() else {"inputs": {}, "tried": 0}
+        )
         inputs = cases.inputs_of(record)
         evidence = cases.document(task, settings.device or "cpu", inputs, cause)
         known = task.known is not None and not task.replay

@@ -46,7 +46,9 @@ def recipes(
     expanded = st.builds(_from_features, st.sampled_from(shapes), _features)
     entries = st.lists(_entries, min_size=1, max_size=_ENTRY_BY_ENTRY).map(tuple)
     spelled = st.builds(
-        lambda shape, values: Recipe(*shape, entries=values), st.sampled_from(small or shapes), entries
+        lambda shape, values: Recipe(shape[0], shape[1], entries=values),
+        st.sampled_from(small or shapes),
+        entries,
     )
     return expanded | spelled
 

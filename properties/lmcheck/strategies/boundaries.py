@@ -38,6 +38,18 @@ def thorough(choices: Choices, arguments: int, *, sized: bool = True) -> Iterato
     yield from _sizes(choices) if sized else (Recipe((2,), width, spike="last") for width in (2, 33, 1025))
 
 
+def in_a_common_shape(recipe: Recipe) -> Recipe:
+    """One of a few shapes, for a subject that compiles anew for each. 129 and 4,097 end in a partial block of
+    any size.
+    """
+    if recipe.size == 1 or recipe.width in VOCABULARIES or recipe.rows in ((1025,), (20_000,), (70_001,)):
+        return recipe
+    if recipe.width > 513:
+        return replace(recipe, rows=(2,), width=4096 if recipe.width == 4096 else 4097)
+    like = CUBE if len(recipe.rows) > 1 else ORDINARY if recipe.width < 32 else Recipe((3,), 129)
+    return replace(recipe, rows=like.rows, width=like.width)
+
+
 def _values() -> Iterator[Recipe]:
     for pattern, width in product(("zeros", "ramp", "descending"), (2, 129)):
         yield Recipe((3,), width, pattern)

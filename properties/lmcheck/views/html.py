@@ -49,7 +49,8 @@ def render(report: Report) -> str:
         *(f"<p>{_text(remark)}</p>" for remark in wording.remarks(report)),
         "<h2>Findings</h2>" * bool(groups),
         *(_finding(group, anchors[id(group[0])]) for group in groups),
-        "<h2>Worst error over budget</h2><p>One dot for each law and dtype. Right of the red line, rounding cannot explain the error.</p>",
+        "<h2>Worst error over budget</h2><p>One dot for each law and dtype. Right of the red line, "
+        "rounding cannot explain the error.</p>",
         *_plot(report.results),
         "<h2>Laws by subject and dtype</h2>",
         *(
@@ -66,7 +67,8 @@ def _finding(group: list[Result], anchor: str) -> str:
         f"<dt>{_text(k)}</dt><dd>{_text(v)}</dd>" for k, v in wording.facts(first) + wording.commands(first)
     )
     heading = f'<h3 class="{first.status}">{first.status.upper()} {_text(first.title)}</h3>'
-    return f'<section id="{anchor}">{heading}<p>{_text(first.statement)} <small>{_text(wording.also(group))}</small></p><dl>{rows}</dl></section>'
+    statement = f"<p>{_text(first.statement)} <small>{_text(wording.also(group))}</small></p>"
+    return f'<section id="{anchor}">{heading}{statement}<dl>{rows}</dl></section>'
 
 
 def _grid(results: list[Result], anchors: dict[int, str]) -> str:
@@ -95,7 +97,8 @@ def _grid(results: list[Result], anchors: dict[int, str]) -> str:
         f"<tr><th>{law}</th>{''.join(cell(cells.get((law, s, d or None))) for s in subjects for d in subjects[s])}</tr>"
         for law in _distinct(r.law for r in results)
     )
-    return f'<div class="grid"><table><thead><tr><th rowspan="2"></th>{names}</tr><tr>{dtypes}</tr></thead><tbody>{body}</tbody></table></div>'
+    head = f'<tr><th rowspan="2"></th>{names}</tr><tr>{dtypes}</tr>'
+    return f'<div class="grid"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
 def _plot(results: list[Result]) -> Iterator[str]:
@@ -111,7 +114,7 @@ def _plot(results: list[Result]) -> Iterator[str]:
         label = {low: "≤ ", high: "≥ "}.get(decade, "") + f"{10.0**decade:g}"
         yield f'<line x1="{x(decade)}" x2="{x(decade)}" y1="4" y2="{bottom}" class="{"limit" * (decade == 0)}"/>'
         yield f'<text x="{x(decade)}" y="{bottom + 16}" text-anchor="middle">{label}</text>'
-    yield f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 36}" text-anchor="middle">worst error ÷ what rounding allows</text>'
+    yield f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 36}" text-anchor="middle">worst error ÷ budget</text>'
     for subject, y in rows.items():
         yield f'<text x="{_LEFT - 14}" y="{y + 4}" text-anchor="end">{_text((subject or "theory")[-46:])}</text>'
     for result in measured:

@@ -53,7 +53,8 @@ def _loaded(loader: Any, name: str, **options: Any) -> Any:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise UsageError(
-                f"{name} needs code from its repository, which lmcheck never runs. Load it yourself, and pass the object to lmcheck.check."
+                f"{name} needs code from its repository, which lmcheck never runs. Load it yourself, "
+                "and pass the object to lmcheck.check."
             ) from None
         raise UsageError(
             f"Cannot load {name} ({one_line(error)}). Check the name and the network, or give a local folder."

@@ -31,7 +31,7 @@ class _Wrapped:
         self.pad = getattr(self.config, "pad_token_id", None)
         self.costly = model.num_parameters() > _COSTLY_PARAMETERS
         # RoBERTa and its kin count positions from just after the pad id.
-        tables = [getattr(module, "position_embeddings", None) for module in model.modules()]
+        tables: list[Any] = [getattr(module, "position_embeddings", None) for module in model.modules()]
         self.first_position = max(
             (t.padding_idx + 1 for t in tables if getattr(t, "padding_idx", None) is not None), default=0
         )
@@ -197,7 +197,7 @@ class CausalModel(_Wrapped):
 
     def _special(self, name: str) -> int | None:
         sources = (self.config, getattr(self.model, "generation_config", None), self.tokenizer)
-        ids = [i for source in sources for i in np.ravel(getattr(source, name, None)) if i is not None]
+        ids = [i for source in sources for i in np.array(getattr(source, name, None)).flat if i is not None]
         return next((int(i) for i in ids if 0 <= i < self.vocab_size), None)
 
 

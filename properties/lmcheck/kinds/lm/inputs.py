@@ -161,7 +161,7 @@ class _Maker:
             return [length - 1 if seed % 3 == 2 else int(generator.integers(1, length))]
         start, way = int(generator.integers(1, length)), seed % 3
         steps = 5 if self.probe.costly else 300 if length == self.longest <= 600 else 40
-        if way == 0 and length < 70 or way == 2:  # A prompt, then one id at a time.
+        if (way == 0 and length < 70) or way == 2:  # A prompt, then one id at a time.
             return list(range(max(start if self.shape.batch or seed % 2 else 1, length - steps), length))
         ending = [length - 4, length - 2, length - 1] * (length > 16)
         return sorted(c for c in {start, *generator.integers(start, length, 3).tolist(), *ending} if c > 0)

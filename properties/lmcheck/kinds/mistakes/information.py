@@ -106,7 +106,7 @@ def _floored_log(z: Array, eps: float, combine: Callable[[Array, float], Array])
 _FLOORED = [
     partial(_floored_log, eps=eps, combine=how) for eps in (0.0, *EPSILONS) for how in (np.add, np.maximum)
 ]
-_OF_LOSSES = [
+_OF_LOSSES: list[tuple[str, str, dict[str, Any]]] = [
     ("the mean divides by all the targets, ignored ones too", "mask", {"divisor": (np.size,)}),
     ("only negative targets are ignored", "mask", {"ignored": (lambda t, index: t < 0,)}),
     (

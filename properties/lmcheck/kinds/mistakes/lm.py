@@ -95,11 +95,12 @@ def _unhidden(model: Any, ids: Array) -> float:
     return float(paths.log_probs(model, paths.full_pass(model, ids))[np.arange(len(ids)), ids].sum())
 
 
+def _latest(size: int, old: list[int], new: list[int]) -> list[int]:
+    return (old + new)[-size:]
+
+
 _MASK_IGNORED = _in("batch_logits", "the mask is ignored, so padding is read as text", "mask", _unmasked)
-_WINDOWS = [
-    partial(_extend, remembered=lambda old, new, size=size: (old + new)[-size:])
-    for size in (1, 2, 4, 8, 16, 32)
-]
+_WINDOWS = [partial(_extend, remembered=partial(_latest, size)) for size in (1, 2, 4, 8, 16, 32)]
 LM = [
     _in(
         "extend",

@@ -45,7 +45,7 @@ def _exponentials(
     out = weights / normaliser if result == "softmax" else z - shift - np.log(normaliser)
     if unvisited is not None:
         out[..., count:] = unvisited
-    return np.moveaxis(out, -1, axis).astype(x.dtype)
+    return np.asarray(np.moveaxis(out, -1, axis), x.dtype)
 
 
 def _rounded_total(weights: Array, dtype: Any) -> Array:
@@ -130,7 +130,7 @@ def _threshold(
     sizes = np.arange(1, ordered.shape[-1] + 1).astype(z.dtype)
     support = (sizes * ordered.astype(z.dtype) > sums).sum(-1, keepdims=True)
     theta = np.take_along_axis(sums, support - 1, -1) / support.astype(z.dtype)
-    return np.moveaxis(np.maximum(z - theta, 0), -1, axis).astype(x.dtype)
+    return np.asarray(np.moveaxis(np.maximum(z - theta, 0), -1, axis), x.dtype)
 
 
 def _clipped(x: Array, *, axis: int, temperature: float) -> Array:

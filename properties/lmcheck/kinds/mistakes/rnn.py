@@ -1,6 +1,5 @@
 """Known mistakes in backpropagation through time."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np

@@ -49,9 +49,7 @@ def functions_refuse_what_is_undefined() -> Comparison:
             "at most 1": [partial(lmref.top_p, x, 0), partial(Decoding, top_p=1.1)],
             "rate": [partial(lmref.dropout, x, rate, 0) for rate in (-0.1, 1)],
             "eps": [partial(lmref.rms_norm, x, 1, -0.1), partial(lmref.Adam, eps_placement="inside")],
-            "betas": [
-                partial(lmref.Adam, **{name: beta}) for name in ("beta1", "beta2") for beta in (1, -0.1)
-            ],  # type: ignore[arg-type]
+            "betas": [partial(lmref.Adam, 0.1, *betas) for betas in ((1, 0), (-0.1, 0), (0, 1), (0, -0.1))],
             "radius": [partial(Head([[1.0], [0.0]], 1).ball_floor, r, p=p) for r, p in ((-0.1, 2), (1, 0.9))],
         }
     )
@@ -83,7 +81,7 @@ def models_refuse_what_is_undefined() -> Comparison:
             "ARPA": [
                 partial(ngram.write_arpa, ngram.fit(*fit), "")
                 for fit in (([["a b"]], 2), ([[""]], 2), (TEXT, 2, "stupid_backoff"))
-            ],  # type: ignore[arg-type]
+            ],
             "tokens": [partial(rnn, tokens) for tokens in ([0], [0, 4], [-1, 0], [[0, 1], [0, 1]])],
             "detach_every": [
                 partial(rnn, [0, 1], truncate=1, detach_every=1),

@@ -134,7 +134,7 @@ def kl_is_excess_cross_entropy(corpus: Corpus, model: dict[str, Any]) -> Compari
     loss = estimation.cross_entropy(p, q, _LONGEST)
     return close(
         estimation.forward_kl(p, q, _LONGEST),
-        loss - lmref.entropy(list(empirical(corpus).values())),
+        loss - lmref.entropy(floats([*empirical(corpus).values()])),
         size=loss + 1,
     )
 
@@ -171,7 +171,7 @@ def three_criteria_one_optimiser(lengths: list[int]) -> Comparison:
 @theory("mle.loglik_convex", drawn(ends=vectors(2)))
 def log_likelihood_is_concave_in_the_logits(ends: list[list[Fraction]]) -> Comparison:
     """At the midpoint of two logit vectors, a log-probability is at least the mean of its two values."""
-    return no_more(lmref.log_softmax(ends).mean(0), lmref.log_softmax(floats(ends).mean(0)), size=48)
+    return no_more(lmref.log_softmax(floats(ends)).mean(0), lmref.log_softmax(floats(ends).mean(0)), size=48)
 
 
 @theory("mle.loglik_convex")

@@ -2,7 +2,8 @@
 
 import math
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -63,10 +64,17 @@ def _drawn(seed: int, length: int, symbols: int = 3, hidden: int = 2) -> tuple[P
     return params, generator.integers(symbols, size=length)
 
 
+def _moved_loss(
+    params: Params, tokens: Array, activation: str, name: str, direction: Array, step: Fraction
+) -> Any:
+    point, towards = (np.frompyfunc(Fraction, 1, 1)(array) for array in (params[name], direction))
+    return exact.rnn_loss(params | {name: point + step * towards}, tokens.tolist(), activation=activation)
+
+
 def _stepped_loss(params: Params, tokens: Array, activation: str, nudge: Any = lambda t, h: 0) -> Any:
     """The forward pass alone, one step at a time, in complex numbers if it is given them."""
     state, total = params["h0"], 0
-    for t, (token, target) in enumerate(zip(tokens[:-1], tokens[1:], strict=True)):  # noqa: RUF007
+    for t, (token, target) in enumerate(pairwise(tokens)):
         drive = params["w_input"] @ params["embedding"][token] + params["bias"] + nudge(t, state)
         state = bptt.ACTIVATIONS[activation].apply(params["w_hidden"] @ state + drive)
         logits = params["output"] @ state
@@ -81,16 +89,10 @@ def bptt_matches_central_differences(seed: int, length: int, activation: str) ->
     params, tokens = _drawn(seed, length)
     grads, comparisons = lmref.rnn(params, tokens, activation=activation)[1], []
     for name, tensor in params.items():
-        point, direction = (
-            np.frompyfunc(Fraction, 1, 1)(a) for a in (tensor, drawn_matrix(tensor.shape, 1.0, seed))
-        )
-        measured = slope(
-            lambda h, n=name, p=point, d=direction: exact.rnn_loss(
-                params | {n: p + h * d}, tokens.tolist(), activation=activation
-            )
-        )  # type: ignore[misc]
+        direction = drawn_matrix(tensor.shape, 1.0, seed)
+        measured = slope(partial(_moved_loss, params, tokens, activation, name, direction))
         comparisons.append(
-            about(name, close(np.vdot(grads[name], floats(direction)), measured, size=32, steps=16 * length))
+            about(name, close(np.vdot(grads[name], direction), measured, size=32, steps=16 * length))
         )
     return all_of(*comparisons)
 
@@ -217,7 +219,7 @@ def _unrolled(weights: list[Variable], tokens: list[int]) -> Variable:
     """The loss of a one-unit RNN over two symbols."""
     w, state, *rest = weights
     losses = []
-    for token, target in zip(tokens[:-1], tokens[1:], strict=True):  # noqa: RUF007
+    for token, target in pairwise(tokens):
         state = (w * state + rest[token]).tanh()
         scores = [(state * row).exp() for row in rest[2:]]
         losses.append((scores[0] + scores[1]).log() - (scores[target] / 2).log() - math.log(2))
@@ -265,9 +267,8 @@ def gradient_costs_a_constant_factor(tokens: list[int]) -> Comparison:
 def depth_grows_with_length(tokens: list[int]) -> Comparison:
     """Each further token puts three more operations on the longest chain that must run in order."""
     short, long = (
-        differentiate(lambda v, t=t: _unrolled(v, t), [0.5] * 6).depth
-        for t in ([0, *tokens], [0, 0, *tokens])
-    )  # type: ignore[misc]
+        differentiate(partial(_unrolled, tokens=t), [0.5] * 6).depth for t in ([0, *tokens], [0, 0, *tokens])
+    )
     return equal(long - short, 3)
 
 

@@ -105,7 +105,7 @@ def scheduled_sampling_optimum(first: Fraction, rate: Fraction, optimum: str) ->
     chances, found = (first, 1 - first), []
     for context in (0, 1):
         weights = [chances[y] * ((1 - rate) * (y == context) + rate * chances[context]) for y in (0, 1)]
-        found.append(min(_GRID, key=lambda q, w=weights: -w[0] * math.log(q) - w[1] * math.log(1 - q)))  # type: ignore[misc]
+        found.append(min((-weights[0] * math.log(q) - weights[1] * math.log(1 - q), q) for q in _GRID)[1])
     gap = exact.kl_divergence([0.5, 0, 0, 0.5], [0.375, 0.125, 0.125, 0.375])
     return all_of(
         equal(found, list(map(Fraction, optimum.split()))), has_digits(gap, "0.287682072451780927439219")

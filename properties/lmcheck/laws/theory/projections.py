@@ -114,10 +114,8 @@ def jacobians(x: list[float], temperature: float, name: str) -> Comparison:
     options = {} if name == "logsumexp" else {"temperature": temperature}
     # Distinct small shifts keep sparsemax off its kinks.
     point = floats(x) / 8 + np.sqrt(np.arange(len(x)) + 2) / 1000
-    columns = [
-        slope(lambda h, e=e: getattr(exact, name)(np.array([*map(Fraction, point)]) + h * e, **options))
-        for e in np.eye(len(x), dtype=object)
-    ]  # type: ignore[misc]
+    exactly, axes = np.array([*map(Fraction, point)]), np.eye(len(x), dtype=object)
+    columns = slope(lambda h: getattr(exact, name)(exactly + h * axes, **options))
     jacobian = f"{name}_jacobian"
     batched = getattr(lmref, jacobian)([point, point[::-1]], **options)[0]
     return all_of(
@@ -139,7 +137,7 @@ def sparsemax_beats_every_support(x: list[Fraction]) -> Comparison:
     points = [on(face) for size in range(len(x)) for face in combinations(range(len(x)), size + 1)]
     return equal(
         exact.sparsemax(x),
-        min((p for p in points if min(p) >= 0), key=lambda p: exact.norm(np.subtract(p, x))),
+        min((p for p in points if min(p) >= 0), key=lambda p: exact.norm(np.array(p) - np.array(x))),
     )
 
 

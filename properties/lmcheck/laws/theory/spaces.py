@@ -1,6 +1,7 @@
 """Vector spaces and representations."""
 
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -98,7 +99,7 @@ def relu_states_stay_rational(rows: Vectors) -> Comparison:
     """A ReLU RNN with rational weights has a rational state at every step, so no step needs completeness."""
     *weights, bias, state = np.array(rows)
     for _ in range(6):
-        state = np.maximum(np.array(weights[: len(bias)]) @ state + bias, Fraction(0))
+        state = np.maximum(np.array(weights[: len(bias)]) @ state + bias, 0 * bias)
     return equal({type(entry) for entry in state}, {Fraction})
 
 
@@ -109,7 +110,7 @@ def lookup_is_a_product(ids: list[int], seed: int) -> Comparison:
     return all_of(
         equal(lmref.one_hot(ids, 5) @ table, table[ids]),
         equal(lmref.one_hot(ids, 5), floats(exact.one_hot(ids, 5))),
-        *(refused(lambda bad=bad: lmref.one_hot([*ids, bad], 5), "ids") for bad in (-1, 5)),  # type: ignore[misc]
+        *(refused(partial(lmref.one_hot, [*ids, bad], 5), "ids") for bad in (-1, 5)),
     )
 
 

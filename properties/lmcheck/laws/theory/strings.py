@@ -107,8 +107,8 @@ def samples_follow_the_model(model: Model, seed: int, k: int | None) -> Comparis
         chances |= {
             ((symbols[index],), cut): first[index] * (1 - stop if cut else stop) for cut in (False, True)
         }
-    seen = Counter(built.sample(generator, max_length=1, decoding=k and rule or None) for _ in range(600))
-    ids = np.repeat(np.arange(len(chances)), [seen[outcome] for outcome in chances])  # type: ignore[index]
+    seen = Counter(built.sample(generator, max_length=1, decoding=(k and rule) or None) for _ in range(600))
+    ids = np.repeat(np.arange(len(chances)), [seen[outcome] for outcome in chances])
     p = floats(list(chances.values()))
     return all_of(equal(len(ids), 600), statistics.follows(Draws(ids[None], "", {}), p, p))
 

@@ -91,10 +91,9 @@ def decay_is_a_penalty_under_plain_sgd(seed: int, steps: int) -> Comparison:
 def decay_is_no_penalty_under_momentum_or_adam() -> Comparison:
     """From w = 1 with η = λ = 0.1, the two agree at 0.7811 under SGD, and part under momentum and under Adam."""
     found = []
-    for (make, steps), decoupled in product(
-        ((SGD, 2), (partial(SGD, momentum=0.5), 2), (partial(Adam, eps=0.0), 1)), (False, True)
-    ):
-        w, rule = np.ones(()), make(0.1, weight_decay=0.1, decoupled=decoupled)  # type: ignore[operator]
+    rules: list[tuple[Any, int]] = [(SGD, 2), (partial(SGD, momentum=0.5), 2), (partial(Adam, eps=0.0), 1)]
+    for (make, steps), decoupled in product(rules, (False, True)):
+        w, rule = np.ones(()), make(0.1, weight_decay=0.1, decoupled=decoupled)
         for _ in range(steps):
             w = rule.step(w, np.ones(()))
         found.append(w)
