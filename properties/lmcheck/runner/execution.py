@@ -95,7 +95,7 @@ class Execution:
             if trial is not None and self.report(trial.comparison.verdict).fails(self.settings.strict):
                 return self._expected(trial)
             stale = True
-        search.run(self.settings.seed, self.settings.max_examples)
+        search.run(self.settings)
         if search.worst is None:
             reason = (
                 "`accepts` turned every input away"

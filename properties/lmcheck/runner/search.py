@@ -14,6 +14,7 @@ from lmcheck.core.errors import Fault, LeftOut, NotAsked
 from lmcheck.kinds.probe import Call, Probe
 from lmcheck.kinds.sources import Inputs, Source
 from lmcheck.laws.base import Law
+from lmcheck.runner.tasks import Settings
 
 _SHRINKS, _COSTLY_SHRINKS = 200, 40
 _SIZE = re.compile("; passes |more than one row")
@@ -56,12 +57,13 @@ class Search:
     worst_ratio: float = 0.0
     worst: Trial | None = None
 
-    def run(self, seed: int, max_examples: int) -> None:
-        for description in self.source.boundaries:
+    def run(self, settings: Settings) -> None:
+        for description in self.source.boundaries if settings.boundaries else ():
             if self._count(description):
                 return
         if self.source.strategy is not None:
-            self._draw(zlib.crc32(f"{seed} {self.law.id} {self.probe.dtype}".encode()), max_examples)
+            seed = zlib.crc32(f"{settings.seed} {self.law.id} {self.probe.dtype}".encode())
+            self._draw(seed, settings.max_examples)
 
     def attempt(
         self, description: Any, probe: Probe | None = None, source: Source | None = None

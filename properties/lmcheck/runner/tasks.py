@@ -19,7 +19,10 @@ DEFAULT_EXAMPLES = 40
 
 @dataclass(frozen=True)
 class Settings:
-    """`max_examples` is the number of random inputs for a main law; the boundary inputs are always tried."""
+    """`max_examples` is the number of random inputs for a main law.
+
+    The boundary inputs come first. They do not depend on the seed, so a soak over many seeds may leave them out.
+    """
 
     seed: int = 0
     max_examples: int = DEFAULT_EXAMPLES
@@ -27,6 +30,7 @@ class Settings:
     laws: Sequence[str] = ()
     device: str | None = None
     strict: bool = False
+    boundaries: bool = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.seed, int) and isinstance(self.max_examples, int) and self.max_examples >= 1):

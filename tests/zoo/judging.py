@@ -1,0 +1,26 @@
+"""Running the laws on a specimen, one result at a time, so that a caller may stop at the first failure."""
+
+from lmcheck.api import plan
+from lmcheck.runner.execution import execute
+from lmcheck.runner.tasks import Settings
+
+#: Right for a slightly perturbed input, so a warning is the verdict that they should get.
+ONLY_INACCURATE = {"sparsemax.sparsemax_threshold_from_unshifted_logits", "sampler.noise_added_before_the_shift"}
+#: It loses no more than a plain running sum in float32 does, and that is a right implementation.
+WITHIN_ROUNDING = {"logsumexp.held_negligible_terms"}
+
+
+def results(specimen, **options):
+    settings = Settings(**options)
+    for task, subject in plan([(specimen.function, specimen.kind, specimen.declared)], settings):
+        yield execute(task, subject, settings)
+
+
+def first_finding(specimen, **options):
+    """The first result that shows a wrong specimen to be wrong, or None."""
+    wanted = "warned" if specimen.name in ONLY_INACCURATE else "failed"
+    return next((result for result in results(specimen, **options) if result.status == wanted), None)
+
+
+def false_alarms(specimen, **options):
+    return [r for r in results(specimen, **options) if r.status in ("failed", "error", "inconclusive")]
