@@ -26,7 +26,12 @@ def peer_objects(specimen):
     for task, subject in plan([(specimen.function, specimen.kind, specimen.declared)], settings):
         probe = Execution(task, subject, settings, Monitor()).probe
         options = [(), *(((name, probe.choices[name][1]),) for name in subject.keywords)]
-        recipes = [Recipe((4,), width, settings=o, seed=seed) for width in (10, 64) for o in options for seed in range(5)]
+        recipes = [
+            Recipe((4,), width, settings=o, seed=seed)
+            for width in (10, 64)
+            for o in options
+            for seed in range(5)
+        ]
         try:
             with quietly():
                 probe.prepare()
@@ -62,12 +67,19 @@ def main():
         if flagged == (specimen.fault is None):
             print(f"misjudged: {specimen.name}", file=sys.stderr)
         comparable = isinstance(KINDS[specimen.kind], FunctionKind)
-        seen = {"all": 1, "ours": flagged, "comparable": comparable, "peer": comparable and peer_objects(specimen)}
+        seen = {
+            "all": 1,
+            "ours": flagged,
+            "comparable": comparable,
+            "peer": comparable and peer_objects(specimen),
+        }
         for group in [specimen.fault, "**all faults**"] if specimen.fault else ["**right implementations**"]:
             counts[group].update({name: int(value) for name, value in seen.items()})
     table("class", "lmcheck flags", "`assert_close` flags, of the array functions")
     for group in filter(counts.get, [*FAULT_CLASSES, "**all faults**", "**right implementations**"]):
-        row(group, "{ours} of {all}".format(**counts[group]), "{peer} of {comparable}".format(**counts[group]))
+        row(
+            group, "{ours} of {all}".format(**counts[group]), "{peer} of {comparable}".format(**counts[group])
+        )
 
 
 if __name__ == "__main__":

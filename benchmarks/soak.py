@@ -7,7 +7,16 @@ from common import row, table
 
 import lmcheck
 import zoo
+from lmcheck.core.precision import DEFAULT_DTYPES
 from zoo.judging import false_alarms
+
+
+def alarms_on(specimen, seed):
+    """Seed 0 tries the boundary inputs, in every dtype. Later seeds draw random ones, and take the dtypes in turn."""
+    dtypes = specimen.declared.get("dtypes", DEFAULT_DTYPES)
+    return false_alarms(
+        specimen, seed=seed, boundaries=not seed, dtypes=[dtypes[seed % len(dtypes)]] * bool(seed)
+    )
 
 
 def main():
@@ -20,7 +29,7 @@ def main():
     table("kind", "right implementations", "seeds", "false alarms")
     for kind in options.kind or ["theory", *dict.fromkeys(s.kind for s in right)]:
         own = [s for s in right if s.kind == kind]
-        alarms = [(seed, r) for s in own for seed in seeds for r in false_alarms(s, seed=seed, boundaries=not seed)]
+        alarms = [(seed, r) for s in own for seed in seeds for r in alarms_on(s, seed)]
         if kind == "theory":
             reports = (lmcheck.check(laws="theory", seed=seed) for seed in seeds)
             alarms = [(report.seed, r) for report in reports for r in report.results if r.status != "passed"]

@@ -5,7 +5,10 @@ from lmcheck.runner.execution import execute
 from lmcheck.runner.tasks import Settings
 
 #: Right for a slightly perturbed input, so a warning is the verdict that they should get.
-ONLY_INACCURATE = {"sparsemax.sparsemax_threshold_from_unshifted_logits", "sampler.noise_added_before_the_shift"}
+ONLY_INACCURATE = {
+    "sparsemax.sparsemax_threshold_from_unshifted_logits",
+    "sampler.noise_added_before_the_shift",
+}
 #: It loses no more than a plain running sum in float32 does, and that is a right implementation.
 WITHIN_ROUNDING = {"logsumexp.held_negligible_terms"}
 

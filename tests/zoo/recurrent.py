@@ -259,3 +259,14 @@ def repeated_ids_overwrite_their_gradient(params, tokens):
             return table
 
     return Faulty()(params, tokens)
+
+
+_LAST_GRADIENTS = {}
+
+
+@wrong("rnn", "state")
+def gradients_are_not_zeroed_between_calls(params, tokens):
+    loss, grads = Bptt()(params, tokens)
+    key = (*(tensor.tobytes() for tensor in params.values()), tokens.tobytes())
+    _LAST_GRADIENTS[key] = grads["bias"] = grads["bias"] + _LAST_GRADIENTS.get(key, 0)
+    return loss, grads

@@ -114,7 +114,7 @@ def _summed(term: Any, index: Any, low: Any, high: Any) -> Any:
     if varying == 1:
         return constant * (high - low + 1)
     for factor in sympy.Mul.make_args(varying):
-        if isinstance(factor, sympy.KroneckerDelta) and index in factor.args and low == 1:
+        if isinstance(factor, sympy.KroneckerDelta) and index in factor.args and (low, str(high)) == (1, "D"):
             (other,) = set(factor.args) - {index}
             if other.is_Symbol:
                 return constant * varying.subs(index, other)

@@ -119,7 +119,7 @@ def to_native(a):
 
 
 def to_numpy(t):
-    return torch.as_tensor(t).detach().double().cpu().numpy()
+    return t.detach().double().cpu().numpy() if torch.is_tensor(t) else np.asarray(t, np.float64)
 
 
 def gradient(f, x, cotangent):

@@ -1,5 +1,6 @@
 """Results in words. Every view takes its text from here, so a subject's own text is made safe once."""
 
+import math
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -33,7 +34,12 @@ def _same_cause(result: "Result", group: list["Result"]) -> bool:
         return True
     if result.diagnosis is not None:
         return result.diagnosis == first.diagnosis
-    return result.dtype in {r.dtype for r in group} or (first.law, first.diagnosis) == (result.law, None)
+    alike = (first.law, first.diagnosis, first.worst_ratio == math.inf) == (
+        result.law,
+        None,
+        result.worst_ratio == math.inf,
+    )
+    return alike or result.dtype in {r.dtype for r in group}
 
 
 def also(group: list["Result"]) -> str:

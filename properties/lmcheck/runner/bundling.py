@@ -15,7 +15,7 @@ class Bundle:
     def __init__(self) -> None:
         self._statements: dict[tuple[str, int], ast.stmt] = {}
         self._ours: list[ast.ClassDef] = []
-        self._trees: dict[str, ast.Module] = {}
+        self._bodies: dict[str, list[ast.stmt]] = {}
         self._seen: set[tuple[str, str]] = set()
 
     def add(self, module: ModuleType, code: str) -> None:
@@ -39,10 +39,9 @@ class Bundle:
         if (module.__name__, name) in self._seen:
             return
         self._seen.add((module.__name__, name))
-        if module.__name__ not in self._trees:
-            self._trees[module.__name__] = ast.parse(inspect.getsource(module))
-            _Unmarker(module).visit(self._trees[module.__name__])
-        for place, statement in enumerate(self._trees[module.__name__].body):
+        if module.__name__ not in self._bodies:
+            self._bodies[module.__name__] = _statements(module)
+        for place, statement in enumerate(self._bodies[module.__name__]):
             if name not in _bound(statement):
                 continue
             if (
@@ -97,6 +96,17 @@ class _Unmarker(ast.NodeTransformer):
         while hasattr(value, "func"):
             value = value.func
         return getattr(value, "__module__", None) == "lmcheck.adapters.marks"
+
+
+def _statements(module: ModuleType) -> list[ast.stmt]:
+    """`import a, b` becomes two statements, so that either can be left out."""
+    tree = ast.parse(inspect.getsource(module))
+    _Unmarker(module).visit(tree)
+    return [
+        part
+        for s in tree.body
+        for part in ([ast.Import([a]) for a in s.names] if isinstance(s, ast.Import) else [s])
+    ]
 
 
 def _names(tree: ast.AST) -> list[str]:

@@ -20,16 +20,10 @@ from lmcheck.runner.execution import Execution, Monitor, quietly
 from lmcheck.runner.tasks import Settings, Task
 
 _LITERAL_ENTRIES = 200
-_VERDICT = """
-print("got     ", got)
-print("expected", expected)
-if isinstance(expected, str):
-    assert got == expected
-else:
-    np.testing.assert_allclose(plain(got), plain(expected), rtol=0, atol={allowed:.3g}, equal_nan=False)
-"""
-_PLAIN = """def plain(value):
-    return np.concatenate([np.ravel(plain(v)) for v in value]) if isinstance(value, list) else to_numpy(value)"""
+_VERDICT = '\nprint("got     ", got)\nprint("expected", expected)\n'
+_FLAT = """def flat(value):
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return np.ravel(to_numpy(value)) if parts is None else np.concatenate([flat(part) for part in parts])"""
 
 
 def script_for(task: Task, settings: Settings) -> str:
@@ -49,19 +43,31 @@ def script_for(task: Task, settings: Settings) -> str:
         bundle.add(inspect.getmodule(helper) or module, helper.__name__)
     values = {name: value for name, value in witness.values.items() if name in witness.code}
     inputs = "\n".join(f"{name} = {_literal(value, name != 'arguments')}" for name, value in values.items())
+    ending = _ending(witness)
     parts = [
         bundle.source(witness.code + ".logits" * bool(witness.helpers)),
         run.probe.bridge.prelude,
         inspect.getsource(_packed).rstrip() * ("_packed(" in inputs),
-        _PLAIN * ("got =" in witness.code or "got," in witness.code),
-        f"subject = {expression}\n{inputs}\n{witness.code}",
+        _FLAT * ("flat(" in ending),
+        f"subject = {expression}\n{inputs}\n{witness.code}{ending}",
     ]
-    body = "\n\n\n".join(filter(None, parts)) + _VERDICT.format(allowed=witness.allowed) * bool(parts[3])
+    body = "\n\n\n".join(filter(None, parts))
     imports = [f"import {name}" for name in ("base64", "copy", "zlib", "ml_dtypes") if f"{name}." in body]
     imports += ["from numpy import inf, nan", "import numpy as np"]
     heading = textwrap.wrap(printable(f"{task.name} breaks this law: {run.law.statement}"), 100)
     lines = [*(f"# {line}" for line in heading), "from __future__ import annotations", "", *imports]
     return "\n".join(lines) + "\n" + body.replace("import numpy as np\n", "").rstrip() + "\n"
+
+
+def _ending(witness: Witness) -> str:
+    """Code that only calls the subject shows its fault by raising."""
+    if "expected" not in witness.code:
+        return ""
+    if " = str(" in witness.code:
+        return f"{_VERDICT}assert got == expected"
+    view = "flat" if "deepcopy" in witness.code else "to_numpy"
+    tolerances = f"rtol=0, atol={witness.allowed:.3g}, equal_nan=False"
+    return f"{_VERDICT}np.testing.assert_allclose({view}(got), {view}(expected), {tolerances})"
 
 
 def _witness(run: Execution, case: cases.Case) -> Witness:

@@ -2,7 +2,6 @@
 
 import faulthandler
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import contextmanager
+from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -29,13 +29,24 @@ from lmcheck.runner.tasks import Settings, Task, tasks_for
 Answer = TypeVar("Answer")
 
 
+class _Worker(SpawnProcess):
+    @property
+    def exitcode(self) -> int | None:
+        """The pool takes status 0 for a planned exit, and would wait for ever on a subject that ended that way."""
+        return 256 if super().exitcode == 0 else super().exitcode
+
+
+class _Context(SpawnContext):
+    Process = _Worker
+
+
 class Workers:
     """A pool whose processes alone import the subjects. `timeout` is in seconds, for one call of a subject."""
 
     def __init__(self, count: int, timeout: float) -> None:
         self._timeout = timeout
         self._folder = tempfile.TemporaryDirectory(prefix="lmcheck-")
-        context: Any = multiprocessing.get_context("spawn")
+        context: Any = _Context()
         self._pool = ProcessPool(count, initializer=_start, initargs=[self._folder.name], context=context)
 
     def __enter__(self) -> Self:
@@ -155,4 +166,4 @@ def _work(task: Task, settings: Settings, journal: Path, timeout: float) -> Resu
 
 def _ending(death: ProcessExpired) -> str:
     code = death.exitcode
-    return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+    return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code % 256}"

@@ -146,6 +146,8 @@ def simpler(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
     yield "the lowest finite value", replace(r, lowest=False)
     yield "a masked entry (-inf, or an exact 0)", replace(r, mask=None, lowest=False)
     yield f"a common offset, here {r.offset:g}", replace(r, offset=0.0)
+    if r.pattern == "rows_apart":
+        yield "a common offset, here ±1000", replace(r, pattern="normal")
     yield "", replace(r, partner="other")
     yield f"a dominant entry in the {r.spike} place", replace(r, spike=None, height=None)
     yield "", replace(r, pattern="zeros", scale=1.0, entries=())

@@ -8,6 +8,8 @@ from typing import Any
 
 from lmref.exact._numbers import rational
 
+__all__ = ["ExactNGram", "fit"]
+
 Followers = dict[tuple[str, ...], Counter[str]]
 
 

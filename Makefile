@@ -1,0 +1,34 @@
+# Each target sets up what it needs. Only Python 3.11 and make have to be there.
+PYTHON ?= python3.11
+CORE := .venv-core/bin
+FULL := .venv/bin
+
+.PHONY: properties test lint site book
+
+properties: $(CORE)/.installed  ## Every law on the reference, with the core dependencies alone
+	$(CORE)/pytest properties/
+
+test: lint site  ## Everything: lint, types, the site, the laws, the book and the tests
+	OMP_NUM_THREADS=1 $(FULL)/pytest -n 2 --dist worksteal --doctest-modules
+
+lint: $(FULL)/.installed
+	$(FULL)/ruff check .
+	$(FULL)/ruff format --check .
+	$(FULL)/lint-imports
+	$(FULL)/mypy
+
+site: $(FULL)/.installed  ## The manual, the API reference and the book, in site/
+	$(FULL)/mkdocs build --strict
+
+book: $(FULL)/.installed  ## Write proofs/book again
+	$(FULL)/python proofs/write_book.py
+
+$(CORE)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-core
+	$(CORE)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(FULL)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(FULL)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

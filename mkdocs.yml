@@ -1,0 +1,69 @@
+site_name: lmcheck
+site_description: Is this language-model code mathematically right?
+use_directory_urls: false
+hooks: [docs/site/hooks.py]
+exclude_docs: |
+  site/*.py
+  __pycache__/
+extra_css: [site/style.css]
+
+theme:
+  name: material
+  font: false
+  palette: {primary: blue grey}
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [reference, properties]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: true
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            filters: public
+
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - Manual:
+      - functions.md
+      - kinds.md
+      - models.md
+      - tightness.md
+      - ci.md
+      - reference.md
+      - budgets.md
+      - formats.md
+      - library-faults.md
+      - measurements.md
+      - extending.md
+      - contributing.md
+  - The book:
+      - Contents: book/index.md
+      - book/1-representations.md
+      - book/2-softmax.md
+      - book/3-local-normalisation.md
+      - book/4-tightness.md
+      - book/5-estimation.md
+      - book/6-n-grams.md
+      - book/7-recurrent-networks.md
+      - book/8-training.md
+  - Reference:
+      - laws.md
+      - api/lmcheck.md
+      - api/lmref.md

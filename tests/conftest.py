@@ -1,0 +1,70 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+# Two test processes share two cores, and more threads would only fight over them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def write():
+    def write(name, source):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(source), encoding="utf-8")
+        return name
+
+    return write
+
+
+@pytest.fixture
+def python():
+    def python(*arguments, **options):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=200, **options)
+
+    return python
+
+
+@pytest.fixture
+def cli(python):
+    """Run the command line. With `--json -`, the report is parsed too."""
+
+    def cli(*arguments, **options):
+        done = python("-m", "lmcheck", *arguments, **options)
+        if "-" in arguments and done.stdout:
+            done.report = json.loads(done.stdout)
+        return done
+
+    return cli
+
+
+@pytest.fixture
+def ops(write):
+    """A file with one right softmax, and one that forgets to subtract the maximum."""
+    return write(
+        "ops.py",
+        """
+        import numpy as np
+        import lmcheck
+
+        @lmcheck.subject("softmax", dtypes=["float32"])
+        def naive(x):
+            return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+        def stable(x):
+            weights = np.exp(x - x.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True)
+        """,
+    )

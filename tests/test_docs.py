@@ -1,0 +1,60 @@
+"""The examples, and the code in the README and the docs, do what the text says."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lmcheck
+
+ROOT = Path(__file__).parent.parent
+FAULTS = ROOT / "docs" / "library-faults.md"
+
+
+def blocks(path, language="python"):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", path.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+PAGES = [
+    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blocks(path) and path != FAULTS
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs(page, python, write):
+    done = python(write("page.py", "\n".join(blocks(page))))
+    assert done.returncode == 0, done.stderr
+
+
+def test_each_library_fault_is_still_there(python, write):
+    """One process runs them all, since importing the libraries is most of the cost."""
+    names = [write(f"fault_{n}.py", block) for n, block in enumerate(blocks(FAULTS))]
+    done = python("-c", f"import runpy\nfor name in {names}: runpy.run_path(name)")
+    assert (done.returncode, len(names) > 10) == (0, True), done.stderr
+
+
+def test_the_readmes_failure_is_real():
+    shutil.copytree(ROOT / "examples", "examples")
+    shown = blocks(ROOT / "README.md", "console")[0].splitlines()
+    printed = str(lmcheck.check(shown[0].split()[-1]))
+    assert [line for line in shown[1:] if line not in printed] == []
+
+
+def test_the_decoder_example_passes():
+    report = lmcheck.check(ROOT / "examples" / "decoder.py", max_examples=4)
+    assert (report.ok, report.counts["passed"]) == (True, 8)
+
+
+def test_the_training_example_compares_its_models(python, write):
+    write("text.txt", "".join(f"line {n} has {n % 7} and then {n % 7} again\n" for n in range(300)))
+    rows = python(ROOT / "examples" / "train.py", "text.txt", "--steps", "80").stdout.splitlines()[1:]
+    perplexities = {row[:22].strip(): float(row[22:32]) for row in rows}
+    assert perplexities["rnn"] < perplexities["trigram, laplace"]
+
+
+def test_the_training_example_refuses_an_empty_file(python, write):
+    done = python(ROOT / "examples" / "train.py", write("empty.txt", ""))
+    assert (done.returncode, "is empty" in done.stderr, "Traceback" in done.stderr) == (2, True, False)

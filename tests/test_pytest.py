@@ -1,0 +1,64 @@
+"""The laws as pytest items, in one process and on workers."""
+
+import json
+from pathlib import Path
+
+PROPERTIES = Path(__file__).parent.parent / "properties" / "test_laws.py"
+
+
+def verdicts(path):
+    return {(r["law"], r["dtype"]): r["status"] for r in json.loads(Path(path).read_text())["results"]}
+
+
+def test_parametrize_makes_an_item_for_each_law(python, ops, write):
+    write(
+        "test_ops.py",
+        """
+        import lmcheck, ops
+
+        @lmcheck.parametrize(ops.stable, kind="softmax", dtypes=["float32"], max_examples=2)
+        def test_stable(check):
+            check()
+
+        @lmcheck.parametrize(ops.naive, max_examples=2)
+        def test_naive(check):
+            check()
+        """,
+    )
+    done = python("-m", "pytest", "-rfps", "-k", "matches_reference or gradient")
+    assert "PASSED test_ops.py::test_stable[stable-softmax/matches_reference-float32]" in done.stdout
+    assert "1 failed, 1 passed, 2 skipped" in done.stdout
+    assert "lmcheck replay" in done.stdout
+
+
+def test_workers_with_their_own_folders_give_the_same_verdicts(python, ops, cli, write):
+    write("suite/test_laws.py", PROPERTIES.read_text())
+    run = ("-m", "pytest", "suite", f"--lmcheck={Path(ops).resolve()}")
+    run += ("--lmcheck-law=matches_*", "--lmcheck-law=order_preserved")
+    workers = ("--dist=load", "--rsyncdir=suite", "--tx", "popen//chdir=first", "--tx", "popen//chdir=second")
+    spread = python(*run, *workers, "--lmcheck-json=spread.json")
+    assert spread.returncode == 1, spread.stdout
+    cases = [r["case"] for r in json.loads(Path("spread.json").read_text())["results"] if r["case"]]
+    assert cli("replay", *cases).returncode == 1
+
+    assert python(*run, "--lmcheck-json=alone.json").returncode == 1
+    assert verdicts("spread.json") == verdicts("alone.json")
+
+    assert python(*run, "--lmcheck-baseline=known.json", "--lmcheck-update-baseline").returncode == 0
+    known = python(*run, *workers, "--lmcheck-baseline=known.json")
+    assert (known.returncode, "xfailed" in known.stdout) == (0, True)
+
+
+def test_a_bad_target_is_a_short_error(python):
+    done = python("-m", "pytest", PROPERTIES, "-p", "no:cacheprovider", "--lmcheck=torhc")
+    assert (done.returncode, "Did you mean 'torch'" in done.stdout, "Traceback" in done.stdout) == (
+        2,
+        True,
+        False,
+    )
+
+
+def test_the_plugin_leaves_other_runs_alone(python, write):
+    write("test_plain.py", "import sys\ndef test_it():\n    assert 'lmcheck.runner' not in sys.modules")
+    done = python("-m", "pytest", "-q")
+    assert (done.returncode, "lmcheck" in done.stdout, Path(".lmcheck").exists()) == (0, False, False)

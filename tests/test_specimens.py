@@ -1,0 +1,125 @@
+"""Right implementations pass, wrong ones are caught, and no law is one that cannot fail."""
+
+import zlib
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+import lmref
+import zoo
+from lmcheck.kinds.function import FunctionKind
+from lmcheck.kinds.registry import KINDS
+from lmcheck.laws.registry import LAWS
+from zoo.judging import WITHIN_ROUNDING, false_alarms, first_finding, results
+from zoo.registry import Specimen
+
+SPECIMENS = zoo.specimens() + zoo.specimens(held_out=True)
+RIGHT = [s for s in SPECIMENS if s.fault is None]
+WRONG = [s for s in SPECIMENS if s.fault and s.name not in WITHIN_ROUNDING]
+#: Their subjects are files or pairs of models, and have tests of their own.
+PUBLIC_KINDS = KINDS.keys() - {"theory", "arpa", "diff"}
+FUNCTIONS = sorted(name for name, kind in KINDS.items() if isinstance(kind, FunctionKind))
+
+
+def names(specimen):
+    return specimen.name
+
+
+@pytest.mark.parametrize("specimen", RIGHT, ids=names)
+def test_a_right_implementation_passes(specimen):
+    # Each takes a seed of its own. JAX compiles again for every dtype, so the soak alone tries them all.
+    dtypes = (
+        specimen.declared.get("dtypes", ["float32"])[:1] if specimen.declared.get("array") == "jax" else ()
+    )
+    alarms = false_alarms(specimen, seed=zlib.crc32(specimen.name.encode()) % 50, dtypes=dtypes)
+    assert not [(alarm.title, alarm.message) for alarm in alarms]
+
+
+@pytest.mark.parametrize("specimen", WRONG, ids=names)
+def test_a_wrong_implementation_is_caught(specimen):
+    assert first_finding(specimen) is not None
+
+
+def test_every_kind_has_three_right_implementations():
+    counts = Counter(specimen.kind for specimen in RIGHT)
+    assert {kind for kind in PUBLIC_KINDS if counts[kind] < 3} == set()
+
+
+def degenerate(kind, way):
+    """Something of the right shape that has not looked at its input."""
+
+    def function(*arguments):
+        first = arguments[0]
+        exact = np.asarray(getattr(lmref, kind)(*arguments))
+        filler = {"zero": 0, "uniform": 1 / first.shape[-1], "identity": np.resize(first, exact.shape)}[way]
+        return np.full(exact.shape, filler, first.dtype)
+
+    return Specimen(kind, function, "formula", {"dtypes": ["float64"]})
+
+
+@pytest.mark.parametrize("way", ["zero", "uniform", "identity"])
+@pytest.mark.parametrize("kind", [*FUNCTIONS, "top_k", "top_p", "dropout"])
+def test_a_degenerate_output_fails(kind, way):
+    assert first_finding(degenerate(kind, way)) is not None
+
+
+def spoiled(kind):
+    """The reference with a slip that breaks most laws, for those that no subtle fault happens to reach."""
+    reference, generator = getattr(lmref, kind), np.random.default_rng(0)
+
+    def noisy(*arguments, **options):
+        answer = reference(*arguments, **options)
+        return answer + generator.normal(0, 3, np.shape(answer))
+
+    def scribbling(*arguments, **options):
+        answer = reference(*arguments, **options)
+        (arguments[1][0] if "w" in KINDS[kind].arguments else arguments[0])[...] = 7
+        return answer
+
+    declared = {"dtypes": ["float64"], "options": list(KINDS[kind].options)}
+    return [Specimen(kind, function, "formula", declared) for function in (noisy, scribbling)]
+
+
+def known_mistakes(kind):
+    options = {"options": list(kind.options)}
+    return [
+        Specimen(
+            kind.name,
+            partial(variant, **defaults(kind) | mistake.declared),
+            mistake.fault_class,
+            options | mistake.declared,
+        )
+        for mistake in kind.mistakes
+        for variant in mistake.variants[:1]
+    ]
+
+
+def defaults(kind):
+    return {name: rule.default for name, rule in kind.declarations.items()}
+
+
+@pytest.mark.parametrize("law", [name for name, law in LAWS.items() if law.kind.name in PUBLIC_KINDS])
+def test_some_wrong_implementation_fails_the_law(law):
+    """It must be the law's own comparison that fails, and not a crash that any law would have met."""
+    kind = LAWS[law].kind
+    suspects = [s for s in WRONG if s.kind == kind.name]
+    if kind.name in (*FUNCTIONS, "top_k", "top_p") and "gradients" not in LAWS[law].needs:
+        suspects = spoiled(kind.name)[law.endswith("/arguments_unchanged") :] + suspects
+    elif kind.name not in ("lm", "masked_lm", *FUNCTIONS):
+        suspects += known_mistakes(kind)
+    causes = ("changed",) if law.endswith("/arguments_unchanged") else ("value", "layout", "gradient")
+    found = (r for s in suspects for r in results(s, laws=[law], max_examples=4) if r.status == "failed")
+    assert any(r.cause in causes or (kind.name.endswith("lm") and "raised" not in r.cause) for r in found)
+
+
+@pytest.mark.parametrize("kind", sorted(PUBLIC_KINDS - {"lm", "masked_lm"}))
+def test_every_known_mistake_is_a_mistake(kind):
+    every_dtype = {"dtypes": ["float32", "float64", "float16", "bfloat16"]}
+    specimens = [replace(s, declared=s.declared | every_dtype) for s in known_mistakes(KINDS[kind])]
+    verdicts = [any(r.status in ("failed", "warned") for r in results(s)) for s in specimens]
+    assert [
+        m.description for m, caught in zip(KINDS[kind].mistakes, verdicts, strict=True) if not caught
+    ] == []

@@ -1,0 +1,55 @@
+"""Every view shows all the counts, and a subject's text stays text."""
+
+import io
+import json
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+import lmcheck
+from lmcheck.core.results import STATUSES
+from lmcheck.views import html, json_report, junit, terminal
+
+AWKWARD = '<b onclick="x">[red]&\x1b[2J\x00]]>'
+
+
+@pytest.fixture
+def report():
+    def raising(x):
+        raise RuntimeError(AWKWARD)
+
+    return lmcheck.check(
+        raising, "softmax", name=AWKWARD, dtypes=["float32"], laws=["normalised", "gradient"]
+    )
+
+
+def test_html(report):
+    page, tags = html.render(report), []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.feed(page)
+    assert {"table", "svg", "circle", "dl"} <= set(tags)
+    assert not {"b", "onclick", "script", "src"} & set(tags)
+    assert all(status in page for status in STATUSES)
+    assert "lmcheck replay" in page
+
+
+def test_junit(report):
+    suite = ElementTree.fromstring(junit.render(report)).find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["2", "1", "1"]
+    assert '<b onclick="x">' in suite.find("testcase/failure").text
+
+
+def test_terminal(report):
+    stream = io.StringIO()
+    terminal.show(report, Console(file=stream))
+    assert "\x1b" not in stream.getvalue()
+    assert "[red]" in stream.getvalue()
+    assert all(status in stream.getvalue() for status in STATUSES)
+
+
+def test_json_has_null_for_what_is_not_finite(report):
+    failed = next(r for r in json.loads(json_report.render(report))["results"] if r["status"] == "failed")
+    assert (failed["worst_ratio"], failed["subject"]) == (None, AWKWARD)
