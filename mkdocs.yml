@@ -20,6 +20,7 @@ plugins:
         python:
           paths: [reference, properties]
           options:
+            extensions: [docs/site/doctests.py]
             show_root_heading: true
             show_source: false
             show_if_no_docstring: true

@@ -80,7 +80,7 @@ def _chapter(number: int, chapter: Chapter, laws: Laws) -> Iterator[str]:
                 f"`{claim.id}` · {STATUS_WORDS[claim.status]}",
                 as_markdown(claim),
             )
-            if shown := EXPERIMENTS.get(claim.id):
+            if (shown := EXPERIMENTS.get(claim.id)) and shown.first_claim == claim.id:
                 yield f"![The plot of the experiment just described](figures/{shown.name}.svg)"
             if claim.id == "tight.sharp":
                 yield "![Survival against length, for a tight, a borderline and a leaking model](figures/survival.svg)"

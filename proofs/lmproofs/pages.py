@@ -9,7 +9,7 @@ from lmproofs.derivation import Line
 from lmproofs.derivations import DERIVATIONS
 from lmproofs.experiments import EXPERIMENTS
 from lmproofs.formulas import printing
-from lmproofs.ledger import Claim
+from lmproofs.ledger import CLAIMS, Claim
 from lmproofs.misstatements import MISSTATEMENTS
 
 STATUS_WORDS = {
@@ -20,8 +20,8 @@ STATUS_WORDS = {
     "empirical": "observed, not proved",
 }
 _RELATIONS = {":=": "=", "≤": r"\le", "≥": r"\ge"}
-#: A formula that is longer than this, as text, breaks before its relation.
-_LONGEST = 60
+#: The most characters of text that one display is to stand for.
+_LONGEST = 76
 
 
 class Block(NamedTuple):
@@ -48,7 +48,7 @@ def as_markdown(claim: Claim) -> str:
             )
         )
         parts.append(f"> {sentence}" if block.sort == "aside" else sentence)
-        parts += [f"```math\n{_latex(line)}\n```" for line in block.lines]
+        parts += [f"```math\n{display}\n```" for display in _displays(block.lines)]
     return re.sub(r"(?m)^(> .*)\n\n(?=> )", "\\1\n>\n", "\n\n".join(parts))
 
 
@@ -82,7 +82,12 @@ def _blocks(claim: Claim) -> Iterator[Block]:
                 "plain", lead, line.why, line.mark, [each for each in lines[place:end] if each.relation]
             )
     if shown := EXPERIMENTS.get(claim.id):
-        yield Block("plain", "A demonstration, not a proof.", shown.description)
+        shared = f"See the experiment under “{CLAIMS[shown.first_claim].title}”."
+        yield Block(
+            "plain",
+            "A demonstration, not a proof.",
+            shown.description if shown.first_claim == claim.id else shared,
+        )
 
 
 def _text(line: Line) -> str:
@@ -93,14 +98,18 @@ def _text(line: Line) -> str:
     )
 
 
-def _latex(line: Line) -> str:
-    right = f"{_RELATIONS.get(line.relation, line.relation)} {printing.latex(line.right)}"
-    if line.continues:
-        return rf"\qquad {right}"
-    left = printing.latex(line.left)
-    if (
-        len(printing.text(line.left)) > _LONGEST / 2
-        and len(printing.text(line.left) + printing.text(line.right)) > _LONGEST
-    ):
-        return rf"\begin{{array}}{{l}} \displaystyle {left} \\ \displaystyle \qquad {right} \end{{array}}"
-    return f"{left} {right}"
+def _displays(lines: Sequence[Line]) -> list[str]:
+    """Short definitions share a display, and a long equation takes two."""
+    sides = [
+        (printing.latex(n.left), f"{_RELATIONS.get(n.relation, n.relation)} {printing.latex(n.right)}")
+        for n in lines
+    ]
+    if sum(len(printing.text(n.left) + printing.text(n.right)) for n in lines) <= _LONGEST:
+        joined = [
+            rf"\qquad {right}" if n.continues else f"{left} {right}"
+            for n, (left, right) in zip(lines, sides, strict=True)
+        ]
+        return [r", \qquad ".join(joined)] if joined else []
+    if len(lines) > 1:
+        return [display for line in lines for display in _displays([line])]
+    return [sides[0][0]] * (not lines[0].continues) + [rf"\qquad {sides[0][1]}"]

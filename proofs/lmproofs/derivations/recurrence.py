@@ -47,7 +47,7 @@ DERIVATIONS = {
         "One use contributes what it multiplied, carried through the slope of every later step.",
         T=_LENGTHS,
     )
-    .take("at(diff(w*(w*1), w), w, 2)")
+    .take("at(diff(w**2, w), w, 2)")
     .equals(
         "2 + 2",
         "With no tanh, two steps from 1 and w = 2, each use contributes 2. "

@@ -16,10 +16,11 @@ DERIVATIONS = {
     .argue("So survival is at most exp(−Σ r), which tends to 0 if the sum diverges.")
     .take("(1 - r[1])*(1 - r[2])")
     .at_least(
-        "1 - r[1] - r[2]", "In the other direction, a product loses no more than the sum of its hazards."
+        "1 - r[1] - r[2]", "In the other direction, two steps lose no more than the sum of their hazards."
     )
     .argue(
-        "If the sum converges, its tail is below 1/2 from some step on, so that much survives from there. "
+        "By induction, so do any number. If the sum converges, its tail is below 1/2 from some step on, "
+        "so that much survives from there. "
         "The steps before it leave some mass too, unless one hazard is 1."
     ),
     "tight.positive_eos": Derivation()
@@ -72,15 +73,15 @@ DERIVATIONS = {
     .equals("1/(1 + t**(1 + delta))", "Now the hazard falls a little faster than 1/t.")
     .at_most("1/t**(1 + delta)", "Drop the 1 from the denominator.")
     .argue(
-        "The sum of these is at most 1 plus the integral of t^(−1−δ) from 1, which is 1 + 1/δ. "
+        "The sum of these is at most 1 plus the integral of the same power from 1, which is 1 + 1/δ. "
         "It is finite and no hazard is 1, so the model leaks."
     ),
     "tight.temperature": Derivation()
     .take("at(1/(1 + exp(log(t)/tau)), tau, 1/2)")
     .equals("1/(1 + t**2)", "Take a logit gap of exactly log t, and sample at τ = 1/2.")
     .at_most("1/t**2", "The hazards are now below the inverse squares.")
-    .take("6*Sum(1/t**2, t, 1, oo)")
-    .at_most("10", "Their sum is finite, so by the hazard criterion the model leaks."),
+    .take("Sum(1/t**2, t, 1, oo)")
+    .at_most("2", "Their sum is finite, so by the hazard criterion the model leaks."),
     "tight.not_necessary": Derivation()
     .take("1/(1 + exp(1*0 + 0*t))")
     .equals(

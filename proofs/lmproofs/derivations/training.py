@@ -14,10 +14,11 @@ DERIVATIONS = {
         "Sum(g[j], j, 1, N) = 0",
         "Sum(g[j]**2, j, 1, N) = N*sigma**2",
     )
-    .take("Sum(Sum(g[i]*g[j], j, 1, N) - g[i]**2, i, 1, N)/(N*(N - 1))")
+    .take("(Sum(g[j], j, 1, N)**2 - Sum(g[j]**2, j, 1, N))/(N*(N - 1))")
     .equals(
         "-sigma**2/(N - 1)",
-        "Each draw is uniform, so a batch's mean is unbiased. Two draws without replacement have this covariance.",
+        "Each draw is uniform, so a batch's mean is unbiased. "
+        "Two draws without replacement have the mean product of distinct pairs as their covariance.",
     )
     .take("(B*sigma**2 - B*(B - 1)*sigma**2/(N - 1))/B**2")
     .equals(
@@ -93,7 +94,7 @@ DERIVATIONS = {
     .given("Take any distribution on D outcomes.", "Sum(p[j], j) = 1")
     .take("-Sum(p[j]*log(p[j]), j)")
     .equals(
-        "log(D) - Sum(p[j]*log(p[j]/(1/D)), j)",
+        "log(D) - Sum(p[j]*log(D*p[j]), j)",
         "Its entropy is log D less its divergence from the uniform distribution.",
     )
     .argue("By Gibbs that divergence is positive unless p is uniform.")
@@ -130,12 +131,12 @@ DERIVATIONS = {
     .let(
         "Let mask n have chance c, and give logits z. The masks' mean logit is that of the full network, "
         "if all maps after the dropout are affine.",
-        "z_bar[i] = Sum(c[n]*z[n, i], n, 1, N)",
+        "mu[i] = Sum(c[n]*z[n, i], n, 1, N)",
         "Z[n] = Sum(exp(z[n, j]), j)",
     )
     .take("Sum(c[n]*log(exp(z[n, i])/Z[n]), n, 1, N)")
     .equals(
-        "z_bar[i] - Sum(c[n]*log(Z[n]), n, 1, N)",
+        "mu[i] - Sum(c[n]*log(Z[n]), n, 1, N)",
         "The logarithm of the geometric mean of their probabilities is that mean logit, less a constant.",
     )
     .argue(
@@ -161,16 +162,16 @@ DERIVATIONS = {
         v=6,
         epsilon=_TENTH,
     ),
-    "train.exposure_bias": Derivation(fractions="e")
-    .take("Sum(e, t, 1, T)")
+    "train.exposure_bias": Derivation(fractions="epsilon")
+    .take("Sum(epsilon, t, 1, T)")
     .equals(
-        "T*e",
-        "A model slips with chance e after a clean prefix. Given the true prefix at every step, "
+        "T*epsilon",
+        "A model slips with chance ε after a clean prefix. Given the true prefix at every step, "
         "it makes this many errors.",
     )
-    .take("Sum(1 - (1 - e)**t, t, 1, T)")
+    .take("Sum(1 - (1 - epsilon)**t, t, 1, T)")
     .equals(
-        "T - (1 - e)*(1 - (1 - e)**T)/e",
+        "T - (1 - epsilon)*(1 - (1 - epsilon)**T)/epsilon",
         "Running freely, and never recovering, it is wrong from its first slip on. "
         "So nearly all of a long string is wrong.",
         T=(1, 2, 5, 10),
@@ -205,15 +206,15 @@ DERIVATIONS = {
         "The probabilities always total 1, so a baseline b that does not depend on the outcome adds "
         "nothing to the mean.",
     ),
-    "eval.data_split": Derivation(fractions="e")
-    .take("e - e**2")
+    "eval.data_split": Derivation(fractions="epsilon")
+    .take("epsilon - epsilon**2")
     .exceeds(
         "0",
-        "Two independent models each err with chance e. "
+        "Two independent models each err with chance ε. "
         "The one picked on a validation point errs there only if both do, so it looks better than it is.",
     )
     .argue(
-        "On a point that played no part in the choice, its chance of error is e again. "
+        "On a point that played no part in the choice, its chance of error is ε again. "
         "That is why a third part is kept for the test."
     ),
 }

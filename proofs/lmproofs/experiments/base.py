@@ -23,6 +23,7 @@ class Plot(NamedTuple):
 
 class Experiment(NamedTuple):
     name: str
+    first_claim: str
     description: str
     run: Callable[[np.random.Generator], Plot]
 
@@ -36,7 +37,7 @@ def experiment(*claims: str) -> Callable[[Run], Run]:
 
     def register(run: Run) -> Run:
         words = " ".join((inspect.getdoc(run) or "").split())
-        EXPERIMENTS.update(dict.fromkeys(claims, Experiment(run.__name__, words, run)))
+        EXPERIMENTS.update(dict.fromkeys(claims, Experiment(run.__name__, claims[0], words, run)))
         return run
 
     return register

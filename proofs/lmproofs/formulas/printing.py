@@ -36,11 +36,17 @@ def text(formula: str) -> str:
 
 
 def _rank(node: ast.expr) -> int:
-    if isinstance(node, ast.UnaryOp):
+    if _negated(node):
         return _SUM
     if isinstance(node, ast.BinOp):
         return {ast.Add: _SUM, ast.Sub: _SUM, ast.Pow: _POWER}.get(type(node.op), _PRODUCT)
     return _PRODUCT if _called(node) in _OPEN_ENDED else _ATOM
+
+
+def _negated(node: ast.expr) -> bool:
+    """Whether a product or a quotient starts with a minus sign."""
+    scaled = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div) and _negated(node.left)
+    return scaled or isinstance(node, ast.UnaryOp)
 
 
 def _called(node: ast.expr) -> str:
@@ -100,6 +106,7 @@ class _Text:
             "sqrt": "√" + self.show(arguments[0], _ATOM),
             "log": "log " + self.show(arguments[0], _POWER),
             "Abs": "|{first}|",
+            "dot": "⟨{first}, {0}⟩",
             "KL": "KL({first}‖{0})",
         }
         if function == "delta":
@@ -128,6 +135,8 @@ class _Text:
                 return f"{self.show(left)} {self.minus} {self.show(right, _PRODUCT)}"
             case ast.BinOp(left, ast.Mult(), right):
                 return self._product(left, right)
+            case ast.BinOp(ast.UnaryOp(ast.USub(), left), ast.Div(), right):
+                return self.minus + self.fraction(left, right)
             case ast.BinOp(left, ast.Div(), right):
                 return self.fraction(left, right)
             case ast.BinOp(left, ast.Pow(), right):
@@ -135,7 +144,7 @@ class _Text:
         raise SyntaxError(f"not part of the notation: {ast.unparse(node)}")
 
     def _product(self, left: ast.expr, right: ast.expr) -> str:
-        first = self.show(left, _SUM if isinstance(left, ast.UnaryOp) else _PRODUCT)
+        first = self.show(left, _SUM if _negated(left) else _PRODUCT)
         if _called(_last_factor(left)) in _OPEN_ENDED:
             first = self.bracket(first)
         second = self.show(right, _PRODUCT)
@@ -144,7 +153,7 @@ class _Text:
 
 class _Latex(_Text):
     minus, times, gap = "-", r" \cdot ", r"\,"
-    #: In an exponent or a subscript, a fraction is written with a slash.
+    #: In an exponent, a subscript or another fraction, a fraction is written with a slash.
     small = False
 
     def bracket(self, inside: str) -> str:
@@ -164,13 +173,11 @@ class _Latex(_Text):
         return f"{base}_{{{','.join(map(self._small, indices))}}}"
 
     def fraction(self, top: ast.expr, bottom: ast.expr) -> str:
-        if isinstance(top, ast.UnaryOp) and not self.small:
-            return "-" + self.fraction(top.operand, bottom)
-        return (
-            super().fraction(top, bottom)
-            if self.small
-            else rf"\frac{{{self.show(top)}}}{{{self.show(bottom)}}}"
-        )
+        if self.small:
+            return super().fraction(top, bottom)
+        if _called(top) in ("Sum", "diff") and "Sum" not in ast.unparse(bottom):
+            return rf"\frac{{1}}{{{self._small(bottom)}}} {self.show(top)}"
+        return rf"\frac{{{self._small(top)}}}{{{self._small(bottom)}}}"
 
     def power(self, base: ast.expr, exponent: ast.expr) -> str:
         shown = self.bracket(self.show(base)) if _called(base) == "exp" else self.show(base, _ATOM)
@@ -186,7 +193,7 @@ class _Latex(_Text):
             case "diff" if isinstance(arguments[0], ast.Name | ast.Subscript):
                 return rf"\frac{{\partial {first}}}{{\partial {rest[0]}}}"
             case "diff":
-                return rf"\frac{{\partial}}{{\partial {rest[0]}}} {body}"
+                return rf"\frac{{\partial}}{{\partial {rest[0]}}} {self._operand(arguments[0])}"
             case "lim":
                 return rf"\lim_{{{rest[0]} \to {rest[1]}}} {body}"
             case "at":
@@ -194,17 +201,24 @@ class _Latex(_Text):
             case "exp" if r"\sum" not in first:
                 return f"e^{{{self._small(arguments[0])}}}"
             case "log":
-                return rf"\log {body}"
+                return rf"\log {self._operand(arguments[0])}"
             case "sqrt":
                 return rf"\sqrt{{{first}}}"
             case "Abs":
                 return rf"\left|{first}\right|"
             case "delta":
                 return self.subscript(r"\delta", arguments)
+            case "dot":
+                return rf"\langle {first}, {rest[0]} \rangle"
             case "KL":
                 return rf"\mathrm{{KL}}({first} \parallel {rest[0]})"
         head = f"\\{function.lower()}" if function in ("exp", "tanh", "Max") else self.name(function)
         return head + self.bracket(", ".join(map(self.show, arguments)))
+
+    def _operand(self, node: ast.expr) -> str:
+        """A product after log or ∂ is bracketed, and a built-up fraction is not."""
+        product = isinstance(node, ast.BinOp) and (isinstance(node.op, ast.Mult) or self.small)
+        return self.show(node, _POWER if product else _PRODUCT)
 
     def _small(self, node: ast.expr) -> str:
         printer = _Latex()

@@ -8,12 +8,10 @@
 >>> test_total()
 """
 
-from lmcheck.strategies.arrays import distributions, logits, recipes
+from lmcheck.strategies.arrays import distributions, logits
 from lmcheck.strategies.language import alphabets, corpora, embeddings, encoders, language_models, strings
-from lmcheck.strategies.recipe import Recipe
 
 __all__ = [
-    "Recipe",
     "alphabets",
     "corpora",
     "distributions",
@@ -21,6 +19,5 @@ __all__ = [
     "encoders",
     "language_models",
     "logits",
-    "recipes",
     "strings",
 ]
