@@ -1,5 +1,8 @@
 """Checking from Python."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -100,6 +103,8 @@ def test_one_seed_gives_one_report():
 def test_a_decorated_function_is_unchanged():
     assert lmcheck.subject("softmax")(lmref.softmax)([0, 0]).tolist() == [0.5, 0.5]
     assert not hasattr(lmref.softmax, "__lmcheck__")
+    marked = lmcheck.subject("softmax", dtypes=["float32"])(partial(lmref.softmax, temperature=1))
+    assert (marked.keywords, lmcheck.check(marked, laws="normalised").ok) == ({"temperature": 1}, True)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +121,10 @@ def test_a_decorated_function_is_unchanged():
         (lambda: lmcheck.check(lmref.entropy, "entropy", max_examples=0), "at least 1"),
         (lambda: lmcheck.check(lambda c, n: None, "ngram", smoothing="laplase"), "Did you mean 'laplace'"),
         (lambda: lmcheck.check(object, "lm"), "vocab_size"),
+        (lambda: lmcheck.check(SimpleNamespace(vocab_size=7.0, logits=len)), "whole number"),
+        (lambda: lmcheck.tightness(SimpleNamespace(vocab_size=7, logits=len, eos=[0, 1])), "whole number"),
+        (lambda: lmcheck.check(object, "lm", accepts=len), "max_length"),
+        (lambda: lmcheck.check(lambda x, axis=0, /: x, "softmax"), "only by position"),
         (lambda: lmcheck.subject(lmref.softmax), "needs a kind"),
     ],
 )

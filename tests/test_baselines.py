@@ -24,6 +24,12 @@ def test_a_baseline_follows_a_fault_until_it_is_mended(cli, ops):
     assert json.loads(Path("known.json").read_text())["failures"] == []
 
 
+def test_a_known_input_that_fails_in_a_new_way_is_a_new_finding(cli, ops):
+    cli(*RUN, "--update-baseline")
+    Path(ops).write_text(Path(ops).read_text().replace("return np.exp(x) /", "raise KeyError  #"))
+    assert statuses(cli(*RUN)) == (1, ["failed"])
+
+
 @pytest.mark.parametrize("text", ["{", '{"format": 2, "failures": []}', '{"format": 1, "failures": [{}]}'])
 def test_a_baseline_that_cannot_be_read_is_not_overwritten(cli, ops, write, text):
     write("known.json", text)

@@ -1,9 +1,11 @@
 """check_gradient passes right gradients, names wrong ones, and says when it cannot tell."""
 
+import math
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import lmcheck
 import lmref
@@ -79,3 +81,29 @@ def test_a_coarse_precision_is_inconclusive():
 @pytest.mark.parametrize("grads", [{}, {"w": np.ones(2)}, {"w": np.full(3, np.nan)}, {"w": np.zeros(3)}])
 def test_a_missing_misshapen_or_zero_gradient_fails(grads):
     assert verdicts(lambda p: (p["w"].sum(), grads), {"w": np.ones(3)}) == {"w": "failed"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("margin", [1, 8, 10, 12, 15, 20, 30, 35, 40])
+def test_a_loss_that_is_all_cancellation_never_fails(margin, dtype):
+    def confident(p):
+        loss = torch.nn.functional.cross_entropy(p["w"], torch.tensor(0))
+        return loss, {"w": torch.autograd.grad(loss, p["w"])[0]}
+
+    params = {"w": torch.nn.Parameter(torch.tensor([margin, 0, 0], dtype=dtype))}
+    found = {verdicts(confident, params, seed=seed)["w"] for seed in range(10)}
+    assert found <= ({"passed"} if margin == 1 else {"passed", "inconclusive"})
+
+
+def test_a_gradient_for_an_unused_tensor_fails():
+    assert verdicts(lambda p: (2.5, {"w": np.ones(3)}), {"w": np.ones(3)}) == {"w": "failed"}
+
+
+def test_a_kink_in_one_entry_is_inconclusive():
+    found = verdicts(lambda p: (np.abs(p["w"]).sum(), {"w": np.sign(p["w"])}), {"w": np.array([0.0, 1, -1])})
+    assert found == {"w": "inconclusive"}
+
+
+def test_a_step_out_of_the_domain_is_shortened():
+    found = verdicts(lambda p: (sum(map(math.log, p["w"])), {"w": 1 / p["w"]}), {"w": np.array([1e-4, 1, 5])})
+    assert found == {"w": "passed"}

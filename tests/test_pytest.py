@@ -33,7 +33,7 @@ def test_parametrize_makes_an_item_for_each_law(python, ops, write):
 
 def test_workers_with_their_own_folders_give_the_same_verdicts(python, ops, cli, write):
     write("suite/test_laws.py", PROPERTIES.read_text())
-    run = ("-m", "pytest", "suite", f"--lmcheck={Path(ops).resolve()}")
+    run = ("-m", "pytest", Path("suite").resolve(), f"--lmcheck={Path(ops).resolve()}")
     run += ("--lmcheck-law=matches_*", "--lmcheck-law=order_preserved")
     workers = ("--dist=load", "--rsyncdir=suite", "--tx", "popen//chdir=first", "--tx", "popen//chdir=second")
     spread = python(*run, *workers, "--lmcheck-json=spread.json")

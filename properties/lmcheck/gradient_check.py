@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmcheck.adapters.bridges import as_numpy, like
 from lmcheck.core.describe import telling_apart
 from lmcheck.core.errors import UsageError, one_line
 from lmcheck.core.precision import MARGIN, Array, is_floating, precision_of
@@ -16,6 +17,8 @@ from lmcheck.runner.tasks import Settings
 LossAndGradients = Callable[[dict[str, Any]], tuple[Any, Mapping[str, Any]]]
 #: A pass means that the gradient is known to at least this relative accuracy.
 _USEFUL = 0.02
+#: How many roundings of a number near 1 a step of the loss is taken to span at most.
+_GRAINS = 4096
 _OFFSETS = np.array([-3, -2, -1, 1, 2, 3])
 # Central differences of fourth and of sixth order, and the sixth difference, which a smooth loss leaves at 0.
 _FOURTH, _SIXTH = np.array([0, 1, -8, 8, -1, 0]) / 12, np.array([-1, 9, -45, 45, -9, 1]) / 60
@@ -41,19 +44,26 @@ class _Slope(NamedTuple):
 
 
 def check_gradient(loss_and_grad: LossAndGradients, params: Mapping[str, Any], *, seed: int = 0) -> Report:
-    """Check `loss_and_grad(params) -> (loss, gradients)`, where both dicts hold NumPy arrays.
+    """Check `loss_and_grad(params) -> (loss, gradients)`, where both dicts hold arrays.
 
+    The function is given NumPy arrays, or torch tensors where `params` has those.
     There is one result for each tensor, with its name as the subject. It is `inconclusive` at a kink, or where
     the precision is too coarse to tell; then the report is not `ok`.
 
     >>> check_gradient(lambda p: (np.sin(p["w"]).sum(), {"w": np.cos(p["w"])}), {"w": np.arange(3.0)}).ok
     True
     """
-    point = {name: np.array(value) for name, value in params.items()} if isinstance(params, Mapping) else {}
-    if not any(map(is_floating, point.values())):
-        raise UsageError("params must be a dict that holds at least one array of floats.")
+    point = {name: as_numpy(value) for name, value in params.items()} if isinstance(params, Mapping) else {}
+    if not (callable(loss_and_grad) and any(map(is_floating, point.values()))):
+        raise UsageError(
+            "check_gradient takes a function, and a dict that holds at least one array of floats."
+        )
+
+    def function(moved: dict[str, Array]) -> Any:
+        return loss_and_grad({name: like(array, params[name]) for name, array in moved.items()})
+
     with quietly():
-        checker = _Checker(loss_and_grad, point, np.random.default_rng(seed))
+        checker = _Checker(function, point, np.random.default_rng(abs(seed)))
         results = [
             checker.result(name) for name, tensor in point.items() if is_floating(tensor) and tensor.size
         ]
@@ -66,14 +76,13 @@ class _Checker:
     ) -> None:
         self.function, self.point, self.generator = function, point, generator
         loss, gradients = self._call(point)
-        self.loss, self.gradients = float(loss), {name: np.array(value) for name, value in gradients.items()}
+        self.loss, self.gradients = float(loss), gradients
         if not np.isfinite(self.loss):
             raise UsageError(
                 f"The loss is {self.loss} at these params, so it has no gradient. Check a point where it is finite."
             )
-        self.u = max(
-            precision_of(array).u for array in (np.asarray(loss), *filter(is_floating, point.values()))
-        )
+        arrays = (loss, *point.values(), *gradients.values())
+        self.u = max(precision_of(array).u for array in filter(is_floating, arrays))
         self.jitter = abs(float(self._call(point)[0]) - self.loss)
 
     def result(self, name: str) -> Result:
@@ -95,9 +104,8 @@ class _Checker:
             claimed, measured = telling_apart(worst.claimed, worst.measured)
             found = f"the gradient for {name} gives a slope of {claimed}, where the loss has {measured}"
             return self._result(name, "failed", worst.ratio, f"{found} ± {MARGIN * worst.error:.1g}")
-        if any(slope.telling or slope.measured == slope.claimed == 0 for slope in slopes) or self._stationary(
-            slopes
-        ):
+        told = any(slope.telling or slope.measured == slope.claimed == 0 for slope in slopes)
+        if (told and not any(s.rough and not s.telling for s in slopes)) or self._stationary(slopes):
             return self._result(name, "passed", worst.ratio, None)
         kink = f"the loss has a kink in {name} here, or is not repeatable; try a point nearby"
         coarse = f"rounding hides the slope in {name}; compute the loss in float64"
@@ -131,29 +139,42 @@ class _Checker:
         tensor = self.point[name]
         wide, gradient = tensor.astype(np.float64), self.gradients[name].astype(np.float64)
         moved = [(wide + offset * step * direction).astype(tensor.dtype) for offset in _OFFSETS]
-        rises = np.array([float(self._call(self.point | {name: each})[0]) for each in moved]) - self.loss
+        rises = np.array([self._loss_at(self.point | {name: each}) for each in moved]) - self.loss
         # The gradient is applied to the moves as they were rounded, so that rounding them costs nothing.
         claimed = _SIXTH @ [np.vdot(gradient, each.astype(np.float64) - wide) for each in moved] / step
         measured, terms = _SIXTH @ rises / step, np.abs(gradient * direction)
         rounding = self.u * (abs(self.loss) + np.abs(rises).max() + np.linalg.norm(gradient * wide))
         misfit = abs(_ROUGHNESS @ rises) + abs((_SIXTH - _FOURTH) @ rises) + self.jitter
-        own_rounding = 4 * max(self.u, precision_of(self.gradients[name]).u) * terms.sum()
+        own_rounding = 4 * self.u * terms.sum()
         error = (rounding + 2 * misfit) / step + own_rounding
+        # A loss that is a small difference of larger terms moves in coarse steps, and may not have moved at all.
+        if len({0.0, *rises}) <= len(rises) and abs(claimed) * step < _GRAINS * self.u * max(
+            1, abs(self.loss)
+        ):
+            error = max(error, abs(claimed))
         if not np.isfinite(error) or all(np.array_equal(each, tensor) for each in moved):
             return _Slope(0, np.finfo(float).tiny, np.inf, 0, rough=not np.isfinite(error))
         size = max(abs(measured), float(np.linalg.norm(terms)))
         return _Slope(float(measured), float(claimed), float(error), size, bool(misfit > 64 * rounding))
 
-    def _call(self, point: dict[str, Array]) -> tuple[Any, Mapping[str, Any]]:
-        answer = self.function({name: tensor.copy() for name, tensor in point.items()})
+    def _loss_at(self, point: dict[str, Array]) -> float:
+        try:
+            return float(self._call(point)[0])
+        except (
+            ArithmeticError,
+            ValueError,
+        ):  # The step has left the loss's domain, so a shorter one is tried.
+            return np.nan
+
+    def _call(self, point: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        answer = self.function(point)
         try:
             loss, gradients = answer
-            float(loss), gradients.items()
+            return as_numpy(loss).reshape(()), {k: as_numpy(v) for k, v in gradients.items() if v is not None}
         except (TypeError, ValueError, AttributeError) as error:
             raise UsageError(
                 f"The function must return (a number, a dict of gradients): {one_line(error)}."
             ) from None
-        return loss, gradients
 
     def _result(self, name: str, status: Status, ratio: float | None, found: str | None) -> Result:
         return Result(

@@ -80,7 +80,7 @@ def _model_of(target: Any, device: str | None) -> Any:
 
 
 def _of_members(made: Any, decoding: Decoding) -> Tightness:
-    if hasattr(made, "mask_id"):
+    if getattr(made, "mask_id", None) is not None:
         raise UsageError(
             "A masked model generates no strings, so it has no stopping probability. Give a causal model."
         )

@@ -121,18 +121,18 @@ DERIVATIONS = {
     .take("(1 - y**n)*(1 + y**n)")
     .equals("1 - y**(2*n)", "The same identity carries it from any T to the next.")
     .argue("As y < 1, survival tends to 1 − y. The model stops with probability y and no more."),
-    "tight.finite_state": Derivation(fractions="c")
+    "tight.finite_state": Derivation(fractions="gamma")
     .argue(
         "If some state that can be reached has no path to eos, the mass that gets there stays. Otherwise, "
-        "with K states, each has a path of at most K steps; let c be the least chance of one."
+        "with K states, each has a path of at most K steps; let γ be the least chance of one."
     )
-    .take("lim((1 - c)**n, n, oo)")
+    .take("lim((1 - gamma)**n, n, oo)")
     .equals(
         "0",
-        "Every block of K steps then stops with chance c or more, so surviving n blocks becomes impossible.",
+        "Every block of K steps then stops with chance γ or more, so surviving n blocks becomes impossible.",
     )
     .let(
-        "For the amount, let x be the chance of stopping from each state, and take a chain in which c is a trap.",
+        "For the amount, let x be the chance of stopping from each state, and take a chain in which state c is a trap.",
         "x_a = 3/5",
         "x_b = 4/5",
     )

@@ -26,7 +26,7 @@ def encodings(generator: Generator) -> Plot:
 
     curves = {name: [held_out(code, size) for size in sizes] for name, code in codes.items()}
     seen = curves["class features"][2] < curves["one-hot codes"][2]
-    return Plot("training samples", "test cross-entropy (nats)", sizes, curves, seen, "x")
+    return Plot("training samples", "test cross-entropy (nats)", sizes, curves, seen)
 
 
 @experiment("mle.consistency")

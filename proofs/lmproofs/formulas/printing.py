@@ -148,7 +148,15 @@ class _Text:
         if _called(_last_factor(left)) in _OPEN_ENDED:
             first = self.bracket(first)
         second = self.show(right, _PRODUCT)
-        return first + (self.times if second[0].isdigit() else self.gap) + second
+        return (
+            first
+            + (
+                self.times
+                if second[0].isdigit() or (first.startswith(r"\frac") and second.startswith(r"\frac"))
+                else self.gap
+            )
+            + second
+        )
 
 
 class _Latex(_Text):

@@ -26,6 +26,18 @@ def torch_to_numpy(tensor: Any) -> Array:
     return np.asarray(plain.numpy())
 
 
+def as_numpy(value: Any) -> Array:
+    """A copy of an array of any library."""
+    return np.array(torch_to_numpy(value) if hasattr(value, "detach") else value)
+
+
+def like(array: Array, original: Any) -> Any:
+    """A copy of `array`, which is a torch tensor if the original was."""
+    if not hasattr(original, "detach"):
+        return array.copy()
+    return bridge_for("torch", str(original.device)).send(array).requires_grad_(original.requires_grad)
+
+
 def torch_device(name: str) -> Any:
     torch = optional("torch")
     try:

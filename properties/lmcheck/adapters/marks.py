@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from lmcheck.core.errors import UsageError
@@ -32,20 +33,40 @@ def subject(kind: str, **declared: Any) -> Callable[[Decorated], Decorated]:
     def mark(function: Decorated) -> Decorated:
         marks = (*marks_of(function), (declare(function, chosen, declared), declared))
 
-        # A wrapper, so that marking a library's function twice leaves that function alone.
-        @functools.wraps(function, updated=())
-        def marked(*arguments: Any, **keywords: Any) -> Any:
-            return function(*arguments, **keywords)
-
-        holder = function if isinstance(function, type) else marked
+        holder = function if isinstance(function, type) else _stand_in(function)
         setattr(holder, _MARKS, marks)
         return cast(Decorated, holder)
 
     return mark
 
 
+class _Proxy:
+    """A callable object, such as a torch module, with room for marks."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.__wrapped__ = wrapped
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def _stand_in(function: Any) -> Any:
+    """Marks go on a wrapper, so that marking a library's function leaves that function alone."""
+    if not isinstance(function, FunctionType):
+        return _Proxy(function)
+
+    @functools.wraps(function)
+    def marked(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    return marked
+
+
 def marks_of(value: object) -> tuple[tuple[Subject, dict[str, Any]], ...]:
     """The subjects that `value` was marked as, each with its declarations. A subclass inherits none."""
-    if not isinstance(value, type | type(marks_of)):
+    if not isinstance(value, type | FunctionType | _Proxy):
         return ()
     return tuple(vars(value).get(_MARKS, ()))

@@ -36,7 +36,7 @@ def arpa_model(path: str) -> ArpaModel:
 
 
 def _subject(name: str, model: Any, declared: dict[str, Any], kind: str | None = None) -> Subject:
-    chosen = kind_named(kind or ("masked_lm" if hasattr(model, "mask_id") else "lm"))
+    chosen = kind_named(kind or ("lm" if getattr(model, "mask_id", None) is None else "masked_lm"))
     return declare(lambda: model, chosen, {"name": name} | declared)
 
 

@@ -7,7 +7,7 @@ import click
 
 from lmcheck.cli.checking import diff, replay, run, tightness
 from lmcheck.cli.reading import claims, explain, laws
-from lmcheck.core.errors import UsageError, unknown
+from lmcheck.core.errors import UsageError, one_line, unknown
 from lmcheck.core.wording import printable
 
 
@@ -17,6 +17,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except UsageError as error:
             click.echo(f"lmcheck: {printable(str(error))}", err=True)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:  # Python's own status of 1 would read as a verdict.
+            click.echo(f"lmcheck: could not finish: {printable(one_line(error))}", err=True)
         except KeyboardInterrupt:
             click.echo("lmcheck: interrupted.", err=True)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """One run of the command line: plan in a worker, check, then show and write the report."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +43,10 @@ class Session:
         examples = self.max_examples or DEFAULT_EXAMPLES
         self.settings = Settings(self.seed, examples, self.dtypes, self.laws, self.device, self.strict)
         self.outputs = ((self.json_file, json_report), (self.junit_file, junit), (self.html_file, html))
+        if [self.json_file, self.junit_file, self.html_file].count("-") > 1:
+            raise UsageError("Only one report can go to standard output. Give the others a file.")
+        if math.isnan(self.timeout):
+            raise UsageError("--timeout must be a number of seconds.")
 
     def check(self, targets: Sequence[Target]) -> None:
         known = baselines.load(self.baseline, updating=self.update_baseline)

@@ -144,6 +144,11 @@ def _keywords(function: Callable[..., Any], kind: Kind, name: str, listed: Any) 
         signature = inspect.signature(function)
     except (TypeError, ValueError):
         return keywords
+    for extra in list(signature.parameters.values())[len(kind.arguments) :]:
+        if extra.kind is extra.POSITIONAL_ONLY and extra.name in spellings:
+            raise UsageError(
+                f"{name} takes {extra.name} only by position, and options go by keyword. Wrap it in a function."
+            )
     try:
         signature.bind(*kind.arguments, **dict.fromkeys(keywords.values()))
     except TypeError as error:

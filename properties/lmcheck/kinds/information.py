@@ -18,7 +18,7 @@ from lmcheck.strategies.recipe import Recipe
 
 _IGNORED = (-100, -1, 0, 2, 1_000_000)
 _LOG_BASE = {
-    "log_base": Declaration(None, "a number above 1 (e unless declared)", between(1, 1e300), (2, 10, None))
+    "log_base": Declaration(None, "a number above 1, or left out for nats", between(1, 1e300), (2, 10, None))
 }
 
 

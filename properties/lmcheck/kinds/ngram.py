@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lmcheck.core.comparison import Measured, Witness
 from lmcheck.core.errors import Fault, NotAsked, Skip
-from lmcheck.core.precision import FLOAT64, precision_of
+from lmcheck.core.precision import FLOAT32, FLOAT64, precision_of
 from lmcheck.kinds.base import Declaration, Kind, between, choice
 from lmcheck.kinds.mistakes import ngram as mistakes
 from lmcheck.kinds.probe import Call, Probe
@@ -60,7 +60,10 @@ class NGram(Probe):
     def fit(self, corpus: list[list[str]], order: int) -> Any:
         prob = self.invoke({"corpus": corpus, "order": order})
         if not callable(prob):
-            raise Fault(f"it returned a {type(prob).__name__}, not a function prob(word, context)", "shape")
+            cure = "; return its .prob" * hasattr(prob, "prob")
+            raise Fault(
+                f"it returned a {type(prob).__name__}, not a function prob(word, context){cure}", "shape"
+            )
         return prob
 
     def table(self, prob: Any, corpus: list[list[str]], order: int, contexts: Sequence[Context]) -> Measured:
@@ -72,6 +75,8 @@ class NGram(Probe):
         values = np.array(self.guarded(lambda: [[float(p) for p in row] for row in answers], shown))
         samples = {type(p): p for row in answers for p in row}.values()
         u = max(precision_of(self.bridge.receive(p)).u for p in samples)
+        if (values == values.astype(np.float32)).all():  # Worked out in float32, and handed over as floats.
+            u = max(u, FLOAT32.u)
         # Each order adds a few roundings, and a model may work in logarithms.
         logs = np.abs(np.log(np.where(values > 0, values, 1)))
         budget = u * (4 + logs) * order * np.abs(np.nan_to_num(values)) + FLOAT64.u * len(words) * (

@@ -170,8 +170,9 @@ class Probe:
         except Exception:
             array = np.array(None)
         if not (is_floating(array) or array.dtype.kind in "iu"):
+            cure = '; for a tensor, declare array="torch"' * hasattr(output, "detach")
             raise Fault(
-                f"it returned a {type(output).__name__}, not an array of real numbers", "shape", witness
+                f"it returned a {type(output).__name__}, not an array of real numbers{cure}", "shape", witness
             )
         if array.shape != shape:
             raise Fault(f"it returned shape {array.shape}, not {shape}", "shape", witness)

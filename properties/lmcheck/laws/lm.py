@@ -109,7 +109,7 @@ def _chunks(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
     return {"ids": ids[0], "cuts": list(plan.cuts)}
 
 
-@law(LM, given=plans(Shape(cuts="chunks"), _chunks), claim="repr.encoder_sufficient", needs=("extend",))
+@law(LM, given=plans(Shape(cuts="chunks"), _chunks), needs=("extend",))
 def cache(model: Model, ids: Array, cuts: list[int]) -> Comparison:
     """Cached decoding equals the full pass, however the ids are cut into chunks."""
     comparison = model.same(path(paths.cached, ids, cuts), path(paths.full_pass, ids))

@@ -92,9 +92,10 @@ class Execution:
                     raise Skip("the saved input lies outside what this subject is asked")
                 search.examples = 1
                 return self._finding(search, trial)
-            if trial is not None and self.report(trial.comparison.verdict).fails(self.settings.strict):
+            stale = trial is None or not self.report(trial.comparison.verdict).fails(self.settings.strict)
+            # An input that was wrong and now raises shows a new fault.
+            if trial is not None and not stale and trial.comparison.cause in ("", task.known["cause"]):
                 return self._expected(trial)
-            stale = True
         search.run(self.settings)
         if search.worst is None:
             reason = (

@@ -100,7 +100,7 @@ class Workers:
         evidence = cases.document(task, settings.device or "cpu", inputs, cause)
         known = task.known is not None and not task.replay
         # The first inputs to be announced are those of the preparation and of the baseline's case.
-        expected = known and record["tried"] <= 1 + (task.dtype is not None)
+        on_the_known_input = known and record["tried"] <= 1 + (task.dtype is not None)
         details = (
             *(("input", f"{name} = {describe(value)}") for name, value in inputs.items()),
             ("found", found),
@@ -111,9 +111,9 @@ class Workers:
             "cause": cause,
             "examples": record["tried"],
         }
-        if expected:
+        if on_the_known_input and task.known and task.known["cause"] == cause:
             return task.result("expected", evidence=task.known, **fields)
-        return task.result("failed", evidence=evidence, stale=known, **fields)
+        return task.result("failed", evidence=evidence, stale=known and not on_the_known_input, **fields)
 
 
 class _Journal(Monitor):

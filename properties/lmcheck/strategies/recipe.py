@@ -105,7 +105,8 @@ class Recipe:
 
     def array(self, dtype: Any) -> Array:
         """The logits, in the recipe's first layout."""
-        return lay_out(self.logits(dtype), self.layout(0))
+        one_value = not self.rows and self.layout(0) == "broadcast"  # Masking it would leave no finite one.
+        return lay_out(replace(self, mask=None if one_value else self.mask).logits(dtype), self.layout(0))
 
     def _pattern(self, stream: int) -> Array:
         if self.entries:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,11 @@ PLAIN_UNITS, DAMNING_UNITS = 64, 2**15
 #: A gap may be this many times the model's own distance from a higher precision.
 NOISE_FACTOR = 8
 _COSTLY_VOCABULARY, _COSTLY_CAP, _CHEAP_CAP = 8192, 264, 4100
+_NUMBERS: dict[str, tuple[Any, int]] = {
+    **dict.fromkeys(("vocab_size", "max_length", "receptive_field", "attention_window"), (Integral, 1)),
+    **dict.fromkeys(("bos", "eos", "mask_id"), (Integral, 0)),
+    "tolerance": (Real, 0),
+}
 
 
 class Path(NamedTuple):
@@ -94,6 +100,11 @@ class Model(Probe):
         return [("text", ", ".join(map(repr, texts)))] if any(texts) else []
 
     def prepare(self) -> None:
+        if self.subject.accepts is not None:
+            raise UsageError(
+                f"{self.subject.name}: a model is made from no arguments, so `accepts` has none to judge. "
+                "Narrow its inputs with max_length or padding on the model."
+            )
         self.precision = self._native_precision if self.model is self.native else FLOAT32
         notes = [self.note, self.member("note")]
         if self.max_length < self.member("max_length", 64):
@@ -273,6 +284,13 @@ class Model(Probe):
                 f"{self.subject.name} made a {type(model).__name__} with no `{(*missing, 'logits')[0]}`. "
                 f"Add it; `lmcheck laws {self.kind.name}` lists the members."
             )
+        for name, (sort, least) in _NUMBERS.items():
+            value = getattr(model, name, None)
+            if value is not None and not (isinstance(value, sort) and value >= least):
+                what = "a whole number" if sort is Integral else "a number"
+                raise UsageError(
+                    f"The {name} of {self.subject.name} must be {what}, at least {least}; got {value!r}."
+                )
         for name, valid in (
             ("output", ("logits", "log_probs", "probs")),
             ("padding", ("both", "left", "right")),
