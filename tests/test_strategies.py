@@ -21,14 +21,19 @@ def test_every_row_of_logits_has_a_finite_maximum(x):
 @SEEDED
 @given(dtypes.flatmap(lambda dtype: strategies.distributions(dtype, max_size=600)))
 def test_distributions_total_one(p):
-    assert np.abs(p.astype(float).sum(-1) - 1).max() <= 600 * PRECISIONS[p.dtype.name].ua + PRECISIONS[p.dtype.name].u
+    assert (
+        np.abs(p.astype(float).sum(-1) - 1).max()
+        <= 600 * PRECISIONS[p.dtype.name].ua + PRECISIONS[p.dtype.name].u
+    )
 
 
 @settings(SEEDED, max_examples=60)
 @given(st.data(), strategies.alphabets())
 def test_models_and_their_parts_fit_their_alphabet(data, alphabet):
     words, model = data.draw(strategies.strings(alphabet)), data.draw(strategies.language_models(alphabet))
-    logits = data.draw(strategies.embeddings(alphabet, 3)) @ data.draw(strategies.encoders(3))(alphabet.encode(words))
+    logits = data.draw(strategies.embeddings(alphabet, 3)) @ data.draw(strategies.encoders(3))(
+        alphabet.encode(words)
+    )
     assert logits.shape == (len(alphabet.outputs),)
     assert 0 <= model.string_prob(words) <= model.prefix_prob(words) <= 1 + 1e-12
 

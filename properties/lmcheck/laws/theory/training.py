@@ -201,10 +201,14 @@ def training_descends_from_easy_to_hard(kind: str, seed: int) -> Comparison:
 def early_stopping_restores_the_best(seed: int, patience: int) -> Comparison:
     """Training ends `patience` epochs after the best validation loss, and leaves the weights that had it."""
     model, data = network("tanh", seed), Split(["aaa", "aa"], ["aab", "a"], [])
-    history = neural.train(model, data, optimiser=lambda: Adam(0.1), epochs=200, patience=patience)
+    heard: list[Progress] = []
+    history = neural.train(
+        model, data, optimiser=lambda: Adam(0.1), epochs=200, patience=patience, callback=heard.append
+    )
     return all_of(
         equal(model.cross_entropy(data.validation), min(history)),
         equal(len(history) - 1 - np.argmin(history), patience),
+        equal((heard[-1].validation, heard[-1].steps), (min(history), 200)),
     )
 
 
