@@ -23,7 +23,6 @@ plugins:
             extensions: [docs/site/doctests.py]
             show_root_heading: true
             show_source: false
-            show_if_no_docstring: true
             separate_signature: true
             merge_init_into_class: true
             members_order: source
@@ -40,7 +39,7 @@ validation:
   anchors: warn
 
 nav:
-  - index.md
+  - Home: index.md
   - Manual:
       - functions.md
       - kinds.md

@@ -1,7 +1,4 @@
-"""Is this language-model code mathematically right?
-
-The names below load on first use, so that importing lmcheck, as pytest does for its plug-in, costs nothing.
-"""
+"""Is this language-model code mathematically right?"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -41,6 +38,7 @@ _HOMES = {
 }
 
 
+# Each name loads on first use, so that importing lmcheck, as pytest does for its plug-in, costs nothing.
 def __getattr__(name: str) -> Any:
     if name == "strategies":
         return importlib.import_module("lmcheck.strategies")

@@ -29,7 +29,7 @@ td { text-align: center } th { font-weight: 500 } tbody th { text-align: left } 
 section { border: 1px solid #d0d7de; border-radius: 6px; margin: 1rem 0; overflow: hidden }
 section h3, section p, dl { padding: .4rem .8rem; margin: 0 } small { color: #57606a }
 dl { display: grid; grid-template-columns: 5rem 1fr; gap: .1rem .8rem } dt { color: #57606a }
-dd { margin: 0; font: .85rem/1.6 ui-monospace, monospace; overflow-wrap: anywhere }
+dd { margin: 0; font: .85rem/1.6 ui-monospace, monospace; overflow-wrap: anywhere; white-space: pre-wrap }
 svg { width: 100%; font-size: 12px } line { stroke: #d0d7de } line.limit { stroke: #cf222e }
 """
 _LEFT, _WIDTH, _ROW, _DECADES = 330, 700, 20, (-4, 3)

@@ -125,7 +125,7 @@ class RelativeCounts(NGramModel):
 class StupidBackoff(NGramModel):
     """Relative counts times `factor` for each step back. These are scores: they do not total 1."""
 
-    factor = 0.4
+    factor: float
 
     def cross_entropy(self, corpus: Corpus) -> float:
         raise ValueError("stupid backoff gives scores, not probabilities, so it has no perplexity")

@@ -15,7 +15,6 @@ class ContextSums:
     def __init__(self, model: NGramModel) -> None:
         self._model, trie = model, model.trie
         self._lower, self._lower_nodes = model.lookup(trie.suffixes[trie.parents], trie.words)
-        self._lower[: trie.levels[1].stop] = 0
 
     def __call__(self, values: Array) -> Array:
         model, trie = self._model, self._model.trie

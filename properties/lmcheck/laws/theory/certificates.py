@@ -99,3 +99,14 @@ def smoothed_floor_is_the_least_eos(corpus: list[list[str]], order: int, tempera
         below(expected - 1.1e-4, printed),
         equal(found.stop_probability, (1, 1)),
     )
+
+
+@theory(
+    "tight.layernorm_certificate", drawn(0.2, reach=st.integers(1, 20), cap=st.sampled_from((0.7, 3.0, 30.0)))
+)
+def soft_cap_floor_is_attained(reach: int, cap: float) -> Comparison:
+    """A soft cap leaves the widest gap between two logits when they are opposite, and the floor is that gap's."""
+    floor = Head([[1.0], [-1.0]], 1, softcap=cap).ball_floor(reach)
+    return close(
+        floor, lmref.log_softmax(cap * np.tanh(np.array([reach, -reach]) / cap))[1], size=100, steps=256
+    )

@@ -8,10 +8,12 @@ import lmref
 from lmcheck.core.comparison import Comparison, about, all_of
 from lmcheck.kinds.sources import drawn
 from lmcheck.laws.base import theory
-from lmcheck.laws.theory.support import close, equal
+from lmcheck.laws.theory.support import close, equal, no_more
 from lmcheck.strategies.arrays import seeds
 from lmcheck.strategies.language import drawn_matrix
 from lmref import exact
+from lmref.models import Alphabet
+from lmref.neural import ElmanRNN, FixedWindow
 
 
 @theory("softmax.definition", drawn(0.05, seed=seeds))
@@ -68,4 +70,22 @@ def smoothings_have_the_usual_defaults() -> Comparison:
             )
             for name, options in stated.items()
         )
+    )
+
+
+@theory("opt.init")
+def networks_start_from_xavier() -> Comparison:
+    """A new network has 16 features an embedding and 32 units, with Xavier matrices and zero vectors."""
+    alphabet = Alphabet(map(str, range(99)))
+    rnn, window = ElmanRNN.random(alphabet).params, FixedWindow.random(alphabet).params
+    shapes = [tensor.shape for tensor in (*rnn.values(), *window.values())]
+    return all_of(
+        equal(
+            shapes,
+            [(101, 16), (32, 16), (32, 32), (32,), (32,), (100, 32), (101, 16), (32, 48), (32,), (100, 32)],
+        ),
+        equal([rnn["bias"].any(), rnn["h0"].any(), window["bias"].any()], [False] * 3),
+        # A variance from 3,200 normals is within a sixth of the truth, at odds far beyond 1e-9.
+        no_more(abs(rnn["output"].var() * (100 + 32) / 2 - 1), 1 / 6),
+        equal(rnn["output"], ElmanRNN.random(alphabet, seed=0).params["output"]),
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -63,7 +64,10 @@ def models_refuse_what_is_undefined() -> Comparison:
     return _all_refused(
         {
             "cannot be words": [partial(Alphabet, ["a", word]) for word in (BOS, EOS)],
-            "total 1": [partial(FiniteStateModel, {BOS: row}) for row in ({EOS: 0.999}, {"a": -1, EOS: 2})],
+            "total 1": [
+                partial(FiniteStateModel, {BOS: row})
+                for row in ({EOS: 0.999}, {EOS: Fraction(999, 1000)}, {"a": -1, EOS: 2})
+            ],
             "no distribution": [
                 partial(FiniteStateModel, table) for table in ({BOS: {"a": 1}}, {"a": {EOS: 1}})
             ],

@@ -170,3 +170,11 @@ def enumeration_decides_only_a_finite_tree() -> Comparison:
         [(f.verdict, *f.stop_probability) for f in found],
         [("tight" if p == 1 else "unknown", p, 1) for p in lows],
     )
+
+
+@theory("tight.hazard_criterion")
+def an_underflow_is_not_a_proof() -> Comparison:
+    """A symbol whose probability rounds to 0 is still a way not to stop, unless truncation removes it."""
+    model = one_symbol(lambda t: -1000)
+    rules = (Decoding(), Decoding(top_k=2), Decoding(greedy=True), Decoding(top_p=0.5))
+    return equal([decide(model, rule).verdict for rule in rules], ["unknown", "unknown", "tight", "tight"])

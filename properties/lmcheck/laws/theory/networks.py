@@ -169,7 +169,12 @@ def truncation_keeps_the_last_uses(seed: int, length: int, n: int, activation: s
         for how in ("truncate", "detach_every")
     )
     return all_of(
-        close(truncated, sum(terms), size=64, steps=64), close(detached, sum(chunks), size=64, steps=64)
+        close(truncated, sum(terms), size=64, steps=64),
+        close(detached, sum(chunks), size=64, steps=64),
+        close(
+            lmref.rnn(params, tokens, activation=activation, detach_every=length)[1]["h0"],
+            lmref.rnn(params, tokens, activation=activation)[1]["h0"],
+        ),
     )
 
 
@@ -307,7 +312,7 @@ def batched_loss_is_the_chain_rule(kind: str, seed: int) -> Comparison:
     return all_of(
         close(model.token_log_probs(TEXT * 22), np.tile(logs, 22), size=32),
         close(model.loss_and_grads(teacher_forced(ALPHABET, TEXT))[0], -logs.mean(), size=32),
-        equal(model.log_prob("az"), -math.inf),
+        equal(np.isinf(model.token_log_probs(["az", "a"])), [False, True, True, False, False]),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from fractions import Fraction
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -230,14 +231,25 @@ def inconsistent_arpa_is_refused(old: str, new: str, line: int) -> Comparison:
     return refused(lambda: _read(_PRUNED.replace(old, new)), f"line {line}:")
 
 
-@theory("lm.next_symbol", listed(*({"digits": n, "style": s} for n, s in product((3, 5), "fge"))))
+@theory("lm.next_symbol", listed(*({"digits": n, "style": s} for n, s in product((3, 4), "fge"))))
 def printed_digits_set_the_allowance(digits: int, style: str) -> Comparison:
-    """Rounding a file's logarithms leaves it normalised, whereas moving one by 30 last places does not."""
+    """A total may miss 1 by what half a last place in each logarithm would move it, and by no more."""
+    p = np.array([0.001, 0.039, 0.96])
+    places = np.full(3, digits) if style == "f" else digits - np.array([1, 1, -1])
 
-    def normalised(shift: float) -> bool:
-        rows = zip(np.log10([0.23, 0.36, 0.41]) + np.array([shift, 0, 0]), ("a", "b", EOS), strict=True)
+    def read(shift: float) -> ArpaModel:
+        rows = zip(np.log10(p + np.array([0, 0, shift])) - 1e-7, ("a", "b", EOS), strict=True)
         entries = "".join(f"{value:.{digits - (style == 'e')}{style}} {word}\n" for value, word in rows)
-        _, totals, allowed = _read(f"\\data\\\nngram 1=3\n\\1-grams:\n{entries}\\end\\").normalisation()
-        return bool((np.abs(totals - 1) <= allowed).all())
+        return _read(f"\\data\\\nngram 1=3\n\\1-grams:\n{entries}\\end\\")
 
-    return equal([normalised(places * 10.0**-digits) for places in (0, 30, -30)], [True, False, False])
+    _, totals, allowed = read(0).normalisation()
+    # Float32 arithmetic in the toolkit is allowed for too: 2 × (8 + 5) roundings for five listed nodes.
+    expected = p @ (math.log(10) * 0.5 * 10.0**-places) + 26 * 2.0**-24
+    return all_of(
+        no_more(np.abs(totals - 1), allowed),
+        no_more(np.abs(allowed / expected - 1), 0.01),
+        *(
+            refused(partial(lmref.tightness.decide, read(side * 10 * expected)), "not normalised")
+            for side in (-1, 1)
+        ),
+    )

@@ -139,4 +139,11 @@ def decoding_keeps_fractions_exact() -> Comparison:
     return all_of(
         equal(Decoding(0.5)(row), [Fraction(4, 5), Fraction(1, 5)]),
         equal(Decoding(1e-4)([0.9, 0.1, 0.0]) > 0, [True, True, False]),
+        close(Decoding(1e-4)([[0.9, 0.1], [0.5, 0.5]]), [[1, 0], [0.5, 0.5]]),
     )
+
+
+@theory("tight.decoding", drawn(x=st.lists(st.integers(0, 2), min_size=2, max_size=7), k=st.integers(1, 7)))
+def ties_go_to_the_lower_id(x: list[int], k: int) -> Comparison:
+    """The reference's top-k keeps exactly k logits, however many tie at the cut."""
+    return equal(lmref.top_k(x, k), floats(exact.top_k(x, k)))
