@@ -43,6 +43,25 @@ def test_a_wrong_implementation_is_caught(specimen):
     assert first_finding(specimen) is not None
 
 
+@pytest.mark.parametrize(
+    ("name", "law", "words"),
+    [
+        ("last_embedding_is_nan", "causal", "gives NaN"),
+        ("state_survives_the_call", "causal", "from call to call"),
+        ("attends_one_ahead", "cache", "later ids reach earlier positions"),
+        ("cached_positions_one_behind", "cache", "positions"),
+        ("chunk_on_a_warm_cache_is_not_causal", "cache", "no causal mask"),
+        ("left_padding_takes_positions", "padding", "pads shift the positions"),
+        ("loss_weights_rows_equally", "loss", "each row is averaged first"),
+        ("log_prob_adds_bos_twice", "chain_rule", "bos is added twice"),
+        ("samples_only_the_top_20", "sample_frequencies", "truncated"),
+    ],
+)
+def test_a_common_fault_of_a_model_is_diagnosed(name, law, words):
+    specimen = next(s for s in WRONG if s.name == f"lm.{name}")
+    assert words in first_finding(specimen, laws=[f"lm/{law}"]).diagnosis
+
+
 def test_every_kind_has_three_right_implementations():
     counts = Counter(specimen.kind for specimen in RIGHT)
     assert {kind for kind in PUBLIC_KINDS if counts[kind] < 3} == set()

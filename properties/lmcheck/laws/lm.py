@@ -1,6 +1,5 @@
 """Laws of whole models: every way of getting scores agrees with the plain forward pass."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from lmcheck.kinds.lm.probe import Model, path
 from lmcheck.kinds.sources import Inputs
 from lmcheck.laws import lm_findings
 from lmcheck.laws.base import law
+from lmcheck.laws.lm_findings import investigated, others
 
 
 def _ids(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
@@ -33,10 +33,8 @@ def _batch(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
     return {"ids": ids, "mask": mask}
 
 
-def _others(model: Model, ids: Array) -> Array:
-    """Ids that differ from these in every place."""
-    size = model.model.vocab_size
-    return np.asarray((ids + 1 + np.arange(len(ids)) * 7 % max(size - 1, 1)) % size)
+def _unpadded(ids: Array, mask: Array) -> list[Array]:
+    return [row[real == 1] for row, real in zip(ids, mask, strict=True)]
 
 
 def _rows(mask: Array) -> list[str]:
@@ -61,7 +59,8 @@ def scores_are_valid(model: Model, ids: Array) -> Comparison:
     code = f"model = subject()\nrows = log_probs(model, full_pass(model, np.array({ids.tolist()})))\n"
     code += "got, expected = np.isfinite(rows.max(-1)), True"
     words = f"the row at position {bad.argmax()} runs from {rows[bad.argmax()].min()} to {best[bad.argmax()]}"
-    return holds(~bad, words, Witness(code, {}, helpers=(paths.full_pass, paths.log_probs)))
+    shown = Witness(code, {}, helpers=(paths.full_pass, paths.log_probs))
+    return investigated(holds(~bad, words, shown), model, [ids])
 
 
 @law(LM, MASKED_LM, given=short_strings, claim="lm.next_symbol", needs=("output",))
@@ -73,34 +72,34 @@ def normalised(model: Model, ids: Array) -> Comparison:
 @law(LM, MASKED_LM, given=short_strings)
 def repeatable(model: Model, ids: Array) -> Comparison:
     """The same ids give the same scores, whatever was asked in between."""
-    other = np.append(_others(model, ids[:-1]), ids[-1])
-    comparison = model.same(path(paths.after_another, ids, other), path(paths.full_pass, ids))
-    return replace(comparison, investigate=partial(lm_findings.of_repeats, model, ids))
+    other = np.append(others(model, ids[:-1]), ids[-1])
+    comparison = model.same(
+        path(paths.after_another, ids, other), path(paths.full_pass, ids), calibrated=False
+    )
+    return investigated(comparison, model, [ids])
 
 
 @law(LM, given=cut_strings, claim="lm.next_symbol", needs=("logits",))
 def causal(model: Model, ids: Array, cut: int) -> Comparison:
     """Changing the ids from some position on changes no score before it."""
-    changed = np.concatenate([ids[:cut], _others(model, ids[cut:])])
+    changed = np.concatenate([ids[:cut], others(model, ids[cut:])])
     comparison = model.same(
         path(paths.full_pass, changed, slice(cut)), path(paths.full_pass, ids, slice(cut))
     )
-    return replace(comparison, investigate=partial(lm_findings.of_leak, model))
+    return investigated(comparison, model, [ids, changed], lm_findings.of_leak)
 
 
 @law(LM, given=cut_strings, claim="lm.next_symbol", needs=("logits",))
 def prefix_consistent(model: Model, ids: Array, cut: int) -> Comparison:
     """A prefix gets the same scores alone as at the start of a longer string."""
     comparison = model.same(path(paths.full_pass, ids, slice(cut)), path(paths.full_pass, ids[:cut]))
-    return replace(
-        comparison, investigate=partial(lm_findings.of_length, model, ids, cut, _others(model, ids))
-    )
+    return investigated(comparison, model, [ids], partial(lm_findings.of_length, model, ids, cut))
 
 
 @law(LM, given=strings, claim="lm.next_symbol", needs=("logits", "next_logits"))
 def next_logits(model: Model, ids: Array) -> Comparison:
     """`next_logits` is the last row of `logits`, even just after ids that differ only in their first place."""
-    other = np.append(_others(model, ids[:1]), ids[1:])
+    other = np.append(others(model, ids[:1]), ids[1:])
     last = path(paths.full_pass, ids, slice(-1, None))
     return model.same(path(paths.next_row, ids, other), last, places=[f"position {len(ids) - 1}"])
 
@@ -113,9 +112,7 @@ def _chunks(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
 def cache(model: Model, ids: Array, cuts: list[int]) -> Comparison:
     """Cached decoding equals the full pass, however the ids are cut into chunks."""
     comparison = model.same(path(paths.cached, ids, cuts), path(paths.full_pass, ids))
-    return replace(
-        comparison, investigate=partial(lm_findings.of_cache, model, ids, cuts, _others(model, ids))
-    )
+    return investigated(comparison, model, [ids], partial(lm_findings.of_cache, model, ids, cuts))
 
 
 @law(LM, MASKED_LM, given=plans(Shape(batch=True), _batch), needs=("batch_logits",))
@@ -124,7 +121,9 @@ def padding(model: Model, ids: Array, mask: Array) -> Comparison:
     comparison = model.same(
         path(paths.batched, ids, mask), path(paths.each_alone, ids, mask), places=_rows(mask)
     )
-    return replace(comparison, investigate=partial(lm_findings.of_padding, model, ids, mask))
+    return investigated(
+        comparison, model, _unpadded(ids, mask), partial(lm_findings.of_padding, model, ids, mask)
+    )
 
 
 def _batch_chunks(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
@@ -143,7 +142,8 @@ def padded_cache(model: Model, ids: Array, mask: Array, cuts: list[int]) -> Comp
         ):
             raise NotAsked from None  # A model may refuse a chunk in which some row is all padding.
         raise
-    return replace(comparison, investigate=partial(lm_findings.of_padded_cache, model, ids, mask, cuts))
+    find = partial(lm_findings.of_padded_cache, model, ids, mask, cuts)
+    return investigated(comparison, model, _unpadded(ids, mask), find)
 
 
 def _pairs(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
@@ -188,7 +188,7 @@ def _beyond_the_field(model: Model, ids: Array, mask: Array, plan: Plan) -> Inpu
 @law(LM, given=plans(Shape(), _beyond_the_field), claim="ngram.markov", needs=("receptive_field",))
 def receptive_field(model: Model, ids: Array, changed: int) -> Comparison:
     """No id further back than `receptive_field` affects a row."""
-    other = np.concatenate([_others(model, ids[:changed]), ids[changed:]])
+    other = np.concatenate([others(model, ids[:changed]), ids[changed:]])
     rows = slice(changed - 1 + model.model.receptive_field, None)
     places = [f"position {t}" for t in range(len(ids))[rows]]
     return model.same(path(paths.full_pass, other, rows), path(paths.full_pass, ids, rows), places=places)

@@ -1,57 +1,85 @@
 """Experiments on a model that has failed: the nearest variant that passes, and what that points to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lmcheck.core.comparison import Findings
+from lmcheck.core.comparison import Comparison, Findings
 from lmcheck.core.precision import Array
 from lmcheck.kinds.lm import paths
+from lmcheck.kinds.lm.guarded import Guarded
 from lmcheck.kinds.lm.probe import Model, path
 
 
-def _agrees(model: Model, ours: tuple[Any, ...], reference: tuple[Any, ...]) -> bool:
-    return model.same(path(*ours), path(*reference)).verdict == "passed"
+def _agrees(model: Model, ours: tuple[Any, ...], reference: tuple[Any, ...], **how: bool) -> bool:
+    return model.same(path(*ours), path(*reference), **how).verdict == "passed"
 
 
 def _cached_rows(model: Any, ids: Array, cuts: list[int], rows: slice) -> Any:
     return paths.cached(model, ids, cuts)[rows]
 
 
-def of_repeats(model: Model, ids: Array) -> Findings:
-    if _agrees(model, (paths.full_pass, ids), (paths.full_pass, ids)):
+def investigated(
+    comparison: Comparison, model: Model, rows: Sequence[Array], find: Callable[[], Findings] = Findings
+) -> Comparison:
+    """The experiments take the full pass for granted, so `find` runs only if that is sound on these rows of ids."""
+
+    def investigate() -> Findings:
+        return next(filter(None, (_of_the_full_pass(model, ids) for ids in rows)), None) or find()
+
+    return replace(comparison, investigate=investigate)
+
+
+def others(model: Model, ids: Array) -> Array:
+    """Ids that differ from these in every place."""
+    size = model.model.vocab_size
+    return np.asarray((ids + 1 + np.arange(len(ids)) * 7 % max(size - 1, 1)) % size)
+
+
+def _of_the_full_pass(model: Model, ids: Array) -> Findings | None:
+    plain = (paths.full_pass, ids)
+    if np.isnan(paths.log_probs(model.model, paths.full_pass(Guarded(model.model, model), ids))).any():
+        return Findings(likely="the plain forward pass gives NaN")
+    if not _agrees(model, plain, plain, calibrated=False):
+        return Findings(likely="each call differs: dropout is on, or state is carried from call to call")
+    if not _agrees(model, (paths.after_another, ids, others(model, ids)), plain, calibrated=False):
         return Findings(
             ("another call in between; twice in a row is right",), "state is carried from call to call"
         )
-    return Findings(likely="each call differs: dropout is on, or state is carried from call to call")
+    return None
 
 
-def of_leak(model: Model) -> Findings:
+def of_leak() -> Findings:
     return Findings(
         likely="later ids reach earlier positions: a causal mask is wrong, or a statistic spans the sequence"
     )
 
 
-def of_length(model: Model, ids: Array, cut: int, others: Array) -> Findings:
-    changed = np.concatenate([ids[:cut], others[cut:]])
+def of_length(model: Model, ids: Array, cut: int) -> Findings:
+    changed = np.concatenate([ids[:cut], others(model, ids)[cut:]])
     if not _agrees(model, (paths.full_pass, changed, slice(cut)), (paths.full_pass, ids, slice(cut))):
-        return of_leak(model)
+        return of_leak()
     return Findings(
         ("more ids after the prefix, whichever they are",), "the scores depend on the total length"
     )
 
 
-def of_cache(model: Model, ids: Array, cuts: list[int], others: Array) -> Findings:
+def of_cache(model: Model, ids: Array, cuts: list[int]) -> Findings:
     def right(chunking: list[int]) -> bool:
         return _agrees(model, (paths.cached, ids, chunking), (paths.full_pass, ids))
 
     def unmoved(changed: int, rows: slice) -> bool:
-        other = np.where(np.arange(len(ids)) == changed, others, ids)
+        other = np.where(np.arange(len(ids)) == changed, others(model, ids), ids)
         return _agrees(model, (_cached_rows, other, cuts, rows), (_cached_rows, ids, cuts, rows))
 
     if not right([]):
         return Findings(("no cache at all: one chunk from an empty state is already wrong",))
+    if model.member("logits") and not _agrees(
+        model, (paths.full_pass, ids, slice(cuts[0])), (paths.full_pass, ids[: cuts[0]])
+    ):
+        return of_length(model, ids, cuts[0])
     if len(ids) - cuts[-1] > 1 and right(list(range(1, len(ids)))):
         needs = ("several new ids on a warm cache; one id at a time is right",)
         if not unmoved(len(ids) - 1, slice(-1)):
@@ -62,7 +90,8 @@ def of_cache(model: Model, ids: Array, cuts: list[int], others: Array) -> Findin
     needs = ("a warm cache; all the ids in one chunk are right",)
     if len(ids) <= 3 and not any(unmoved(place, slice(-1, None)) for place in range(len(ids))):
         return Findings(
-            needs, "every id is read, but not as the full pass reads it: check the positions given to new ids"
+            needs,
+            "every id is read, but not as the full pass reads it: check the new ids' positions, and the cache's dtype",
         )
     return Findings(needs)
 

@@ -136,11 +136,19 @@ class Model(Probe):
         return memo[dtype]
 
     def same(
-        self, ours: Path, reference: Path, *, terms: int = 1, places: Any = None, lenient: bool = False
+        self,
+        ours: Path,
+        reference: Path,
+        *,
+        terms: int = 1,
+        places: Any = None,
+        lenient: bool = False,
+        calibrated: bool = True,
     ) -> Comparison:
         """Two paths give the same log-probabilities, or the same sum of this many `terms`.
 
-        `places` labels the rows. A `lenient` comparison fails only on a gap that no rounding explains.
+        `places` labels the rows. A `lenient` comparison fails only on a gap that no rounding explains. One about
+        repeating a call is not `calibrated`, since a model that never repeats itself would look merely noisy.
         """
         shown = self._witness(ours, reference)
         first, second = Guarded(self.model, self), Guarded(self.model, self)
@@ -169,7 +177,9 @@ class Model(Probe):
             allowed = max(min(DAMNING_UNITS * unit, 1.0), PLAIN_UNITS * unit, self.member("tolerance", 0.0))
             verdict, basis = ("passed", "") if gap <= allowed else ("failed", "the most seen from rounding")
         else:
-            verdict, allowed, basis = self._rule(gap, unit, precision, terms, ((reference, b), (ours, a)))
+            verdict, allowed, basis = self._rule(
+                gap, unit, precision, terms, ((reference, b), (ours, a)) * calibrated
+            )
         if verdict == "passed":
             return Comparison("passed", gap / allowed)
         row = int((gaps > allowed).argmax())
@@ -229,7 +239,7 @@ class Model(Probe):
         plain = (4 if half else PLAIN_UNITS) * unit
         if gap <= plain or np.isinf(gap):
             return ("passed" if gap <= plain else "failed"), plain, f"in {precision.name}"
-        if precision is FLOAT32 and (noise := self._noise(runs)) is not None:
+        if runs and precision is FLOAT32 and (noise := self._noise(runs)) is not None:
             allowed = max(plain, NOISE_FACTOR * noise)
             return (
                 ("passed" if gap <= allowed else "failed"),
