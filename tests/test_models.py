@@ -1,8 +1,10 @@
 """Whole models: transformers, ONNX, and one against another. None is downloaded."""
 
 import copy
+import os
 from pathlib import Path
 
+import onnx.parser
 import pytest
 import torch
 import transformers
@@ -65,6 +67,18 @@ def test_an_export_matches_and_its_quantised_copy_is_not_causal(gpt2, python):
     )
     assert lmcheck.check("onnx:out/model.onnx", **QUICK).ok
     assert lmcheck.check("onnx:out/int8.onnx", laws="causal").results[0].status == "failed"
+
+
+def test_a_graph_with_other_inputs_is_refused():
+    graph = '<ir_version: 9, opset_import: ["" : 19]> g (float[N] pixels) => (float[N] y) { y = Relu(pixels) }'
+    onnx.save(onnx.parser.parse_model(graph), "other.onnx")
+    with pytest.raises(lmcheck.UsageError, match="takes pixels"):
+        lmcheck.check("onnx:other.onnx")
+
+
+def test_a_name_that_cannot_be_fetched_is_one_line(cli):
+    done = cli("run", "hf:nobody/nothing", env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert (done.returncode, len(done.stderr.splitlines()), "network" in done.stderr) == (2, 1, True)
 
 
 def test_different_vocabularies_are_a_clear_error(gpt2):

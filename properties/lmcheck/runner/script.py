@@ -2,6 +2,7 @@
 
 import base64
 import inspect
+import re
 import textwrap
 import zlib
 from typing import Any
@@ -20,6 +21,7 @@ from lmcheck.runner.execution import Execution, Monitor, quietly
 from lmcheck.runner.tasks import Settings, Task
 
 _LITERAL_ENTRIES = 200
+_IMPORT = re.compile(r"^(?:from [\w.]+ )?import [\w., ]+$", re.MULTILINE)
 _VERDICT = '\nprint("got     ", got)\nprint("expected", expected)\n'
 _FLAT = """def flat(value):
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
@@ -43,20 +45,29 @@ def script_for(task: Task, settings: Settings) -> str:
         bundle.add(inspect.getmodule(helper) or module, helper.__name__)
     values = {name: value for name, value in witness.values.items() if name in witness.code}
     inputs = "\n".join(f"{name} = {_literal(value, name != 'arguments')}" for name, value in values.items())
-    ending = _ending(witness)
-    parts = [
-        bundle.source(witness.code + ".logits" * bool(witness.helpers)),
-        run.probe.bridge.prelude,
-        inspect.getsource(_packed).rstrip() * ("_packed(" in inputs),
-        _FLAT * ("flat(" in ending),
-        f"subject = {expression}\n{inputs}\n{witness.code}{ending}",
+    main = f"subject = {expression}\n{inputs}\n{witness.code}{_ending(witness)}"
+    support = [*run.probe.bridge.prelude.split("\n\n\n"), inspect.getsource(_packed), _FLAT]
+    # flat() calls to_numpy(), and a part that is no function is an import.
+    used = main.replace("flat(", "flat( to_numpy(")
+    needed = [
+        part
+        for part in support
+        if part.removeprefix("def ").partition("(")[0] + "(" in used or "(" not in part
     ]
-    body = "\n\n\n".join(filter(None, parts))
+    body = "\n\n\n".join(
+        map(str.strip, [bundle.source(witness.code + ".logits" * bool(witness.helpers)), *needed, main])
+    )
     imports = [f"import {name}" for name in ("base64", "copy", "zlib", "ml_dtypes") if f"{name}." in body]
-    imports += ["from numpy import inf, nan", "import numpy as np"]
+    imports += ["import numpy as np", *re.findall(_IMPORT, body)]
+    imports += ["from numpy import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", main))
     heading = textwrap.wrap(printable(f"{task.name} breaks this law: {run.law.statement}"), 100)
-    lines = [*(f"# {line}" for line in heading), "from __future__ import annotations", "", *imports]
-    return "\n".join(lines) + "\n" + body.replace("import numpy as np\n", "").rstrip() + "\n"
+    lines = [
+        *(f"# {line}" for line in heading),
+        "from __future__ import annotations",
+        "",
+        *dict.fromkeys(imports),
+    ]
+    return re.sub(r"\n{4,}", "\n\n\n", "\n".join(lines) + f"\n\n\n{re.sub(_IMPORT, '', body)}\n")
 
 
 def _ending(witness: Witness) -> str:
