@@ -70,7 +70,9 @@ def test_an_export_matches_and_its_quantised_copy_is_not_causal(gpt2, python):
 
 
 def test_a_graph_with_other_inputs_is_refused():
-    graph = '<ir_version: 9, opset_import: ["" : 19]> g (float[N] pixels) => (float[N] y) { y = Relu(pixels) }'
+    graph = (
+        '<ir_version: 9, opset_import: ["" : 19]> g (float[N] pixels) => (float[N] y) { y = Relu(pixels) }'
+    )
     onnx.save(onnx.parser.parse_model(graph), "other.onnx")
     with pytest.raises(lmcheck.UsageError, match="takes pixels"):
         lmcheck.check("onnx:other.onnx")

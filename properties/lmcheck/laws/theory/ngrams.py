@@ -153,12 +153,14 @@ def arpa_round_trip(corpus: Corpus, order: int, smoothing: str, suffix: str) -> 
         ngram.write_arpa(model, path := Path(folder, f"model{suffix}"))
         read, packed = ngram.read_arpa(path), path.read_bytes()[:1] != b"\\"
     _, totals, allowed = read.normalisation()
+    start = [BOS, *corpus[0][:2]]
     return all_of(
         no_more(
             np.abs(read.token_log_probs(text) - model.token_log_probs(text)), order * math.log(10) * 0.5e-9
         ),
         no_more(np.abs(totals - 1), allowed),
         equal(packed, suffix == ".gz"),
+        no_more(abs(math.log(read.prob(EOS, start) / model.prob(EOS, start))), order * math.log(10) * 0.5e-9),
     )
 
 
@@ -253,3 +255,17 @@ def printed_digits_set_the_allowance(digits: int, style: str) -> Comparison:
             for side in (-1, 1)
         ),
     )
+
+
+@theory(
+    "tight.finite_state",
+    listed({"after_a": "a </s>", "verdict": "tight"}, {"after_a": "a a", "verdict": "not_tight"}),
+)
+def arpa_contexts_without_eos(after_a: str, verdict: str) -> Comparison:
+    """Where some context gives eos nothing there is no floor, so the graph decides. Mass on <s> is never drawn."""
+    half = math.log10(0.5)
+    unigrams = f"{half} <s> -99\n-99 a -99\n{half} </s>"
+    bigrams = f"{half} <s> <s>\n{half} <s> a\n0 {after_a}"
+    model = _read(f"\\data\\\nngram 1=3\nngram 2=3\n\\1-grams:\n{unigrams}\n\\2-grams:\n{bigrams}\n\\end\\")
+    drawn_first = {model.sample(seed, max_length=1).words for seed in range(20)}
+    return equal((lmref.tightness.decide(model).verdict, drawn_first), (verdict, {("a",)}))

@@ -196,6 +196,7 @@ def two_directions_of_one_divergence(x: list[float], strength: float) -> Compari
     penalty, gradient = lmref.confidence_penalty([*x, -math.inf])
     return all_of(
         close(lmref.cross_entropy([x], [0], label_smoothing=strength), smoothed, size=16),
+        equal(lmref.cross_entropy([[-math.inf, *x]], [0], label_smoothing=strength), math.inf),
         close(penalty, lmref.kl_divergence(p, uniform) - log_size, size=16),
         close(gradient, [*(np.log(p) @ lmref.softmax_jacobian(x)), 0], size=16),
     )

@@ -138,6 +138,7 @@ def decoding_keeps_fractions_exact() -> Comparison:
     row = examples.constant_stop(Fraction(1, 3)).next_probs([])
     return all_of(
         equal(Decoding(0.5)(row), [Fraction(4, 5), Fraction(1, 5)]),
+        close(Decoding(2)([0.8, 0.2]), [2 / 3, 1 / 3]),
         equal(Decoding(1e-4)([0.9, 0.1, 0.0]) > 0, [True, True, False]),
         close(Decoding(1e-4)([[0.9, 0.1], [0.5, 0.5]]), [[1, 0], [0.5, 0.5]]),
     )

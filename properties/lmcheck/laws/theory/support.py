@@ -14,7 +14,7 @@ from lmcheck.strategies.language import alphabets, corpora
 from lmref.exact._numbers import mp, real
 
 rationals = st.builds(Fraction, st.integers(-24, 24), st.integers(1, 8))
-temperatures = rarely(1.0, 0.25, 0.7, 3.0)
+temperatures = rarely(1.0, 0.25, 0.7, 2.0, 3.0)
 activations = st.sampled_from(("tanh", "sigmoid", "relu"))
 small_corpora = alphabets(max_size=3).flatmap(lambda alphabet: corpora(alphabet, max_length=4, max_repeats=3))
 

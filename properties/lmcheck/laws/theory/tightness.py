@@ -77,7 +77,11 @@ def floor_is_attained(symbols: int, s: int, length: int, temperature: float) -> 
     z = tightness.encoder_norm(model, length)
     worst = lmref.log_softmax(model.next_logits([symbols - 1] * length), temperature=temperature)[-1]
     floor = tightness.log_eos_floor(tightness.spread(model.embeddings), z, symbols, temperature)
-    return all_of(equal(z, length * (symbols - 1)), close(floor, worst, steps=64))
+    return all_of(
+        equal(z, length * (symbols - 1)),
+        close(tightness.log_eos_floor(s, tightness.spread([[0], [3], [1]]), 1), -math.log1p(math.exp(2 * s))),
+        close(floor, worst, steps=64),
+    )
 
 
 @theory(
