@@ -1,8 +1,10 @@
 """Faults caught, by class, beside torch.testing.assert_close on normal draws."""
 
 import argparse
+import multiprocessing
 import sys
 from collections import Counter, defaultdict
+from functools import partial
 
 import numpy as np
 import torch
@@ -53,28 +55,45 @@ def compare(probe, recipe):
     torch.testing.assert_close(*(torch.from_numpy(np.array(a, float)).to(dtype) for a in (got, probe.exact)))
 
 
+def caught_on_every_seed(specimen, seeds):
+    """The law that caught it once is tried first, which saves running the others again."""
+    first = first_finding(specimen)
+    again = (
+        first_finding(specimen, seed=n, laws=[first.law]) or first_finding(specimen, seed=n)
+        for n in range(1, seeds)
+    )
+    return first is not None and all(again)
+
+
+def judge(held_out, seeds, index):
+    specimen = zoo.specimens(held_out=held_out)[index]
+    flagged = caught_on_every_seed(specimen, seeds) if specimen.fault else bool(false_alarms(specimen))
+    if flagged == (specimen.fault is None):
+        print(f"misjudged: {specimen.name}", file=sys.stderr)
+    comparable = isinstance(KINDS[specimen.kind], FunctionKind)
+    return {
+        "all": 1,
+        "ours": int(flagged),
+        "comparable": int(comparable),
+        "peer": int(comparable and peer_objects(specimen)),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--held-out", action="store_true", help="the set that was written after the laws")
-    options = parser.parse_args()
-    counts = defaultdict(Counter)
-    for specimen in zoo.specimens(held_out=options.held_out):
-        if specimen.fault is None:
-            flagged = bool(false_alarms(specimen))
-        else:
-            flagged = all(first_finding(specimen, seed=seed) for seed in range(options.seeds))
-        if flagged == (specimen.fault is None):
-            print(f"misjudged: {specimen.name}", file=sys.stderr)
-        comparable = isinstance(KINDS[specimen.kind], FunctionKind)
-        seen = {
-            "all": 1,
-            "ours": flagged,
-            "comparable": comparable,
-            "peer": comparable and peer_objects(specimen),
-        }
-        for group in [specimen.fault, "**all faults**"] if specimen.fault else ["**right implementations**"]:
-            counts[group].update({name: int(value) for name, value in seen.items()})
+    parser.add_argument(
+        "--held-out", action="store_true", help="the set that the laws were not tuned on at first"
+    )
+    options, counts = parser.parse_args(), defaultdict(Counter)
+    specimens = zoo.specimens(held_out=options.held_out)
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        verdicts = pool.imap(partial(judge, options.held_out, options.seeds), range(len(specimens)))
+        for specimen, seen in zip(specimens, verdicts, strict=True):
+            for group in (
+                [specimen.fault, "**all faults**"] if specimen.fault else ["**right implementations**"]
+            ):
+                counts[group].update(seen)
     table("class", "lmcheck flags", "`assert_close` flags, of the array functions")
     for group in filter(counts.get, [*FAULT_CLASSES, "**all faults**", "**right implementations**"]):
         row(
