@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,11 @@ def test_ctrl_c_keeps_the_results_so_far(write):
     options = ("unruly.py", "--law", "matches_reference", "--dtype", "float64")
     write("first.py", "import lmcheck, lmref\nf = lmcheck.subject('logsumexp')(lmref.logsumexp)")
     command = [sys.executable, "-m", "lmcheck", "run", "first.py", *options, "--json", "report.json"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    # A job in the background of a shell inherits an ignored SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=heed
+    ) as process:
         while not Path("stuck").exists() and process.poll() is None:
             time.sleep(0.1)
         time.sleep(1)

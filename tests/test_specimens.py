@@ -10,6 +10,7 @@ import pytest
 
 import lmref
 import zoo
+from lmcheck.core.precision import DEFAULT_DTYPES
 from lmcheck.kinds.function import FunctionKind
 from lmcheck.kinds.registry import KINDS
 from lmcheck.laws.registry import LAWS
@@ -30,11 +31,9 @@ def names(specimen):
 
 @pytest.mark.parametrize("specimen", RIGHT, ids=names)
 def test_a_right_implementation_passes(specimen):
-    # Each takes a seed of its own. JAX compiles again for every dtype, so the soak alone tries them all.
-    dtypes = (
-        specimen.declared.get("dtypes", ["float32"])[:1] if specimen.declared.get("array") == "jax" else ()
-    )
-    alarms = false_alarms(specimen, seed=zlib.crc32(specimen.name.encode()) % 50, dtypes=dtypes)
+    # Each takes one seed and one dtype of its own. The soak tries them all.
+    seed, dtypes = zlib.crc32(specimen.name.encode()) % 50, specimen.declared.get("dtypes", DEFAULT_DTYPES)
+    alarms = false_alarms(specimen, seed=seed, dtypes=[dtypes[seed % len(dtypes)]])
     assert not [(alarm.title, alarm.message) for alarm in alarms]
 
 

@@ -233,6 +233,7 @@ rows = trials(
     (_with(Recipe((), 130, scale=6.0, layouts=("stepped",)), n=8000, temperature=3.0), 1),
     (_with(Recipe((), 7, scale=0.02), n=5000, temperature=0.02), 1),
     (_with(_FEW, n=1), 300),
+    (_with(replace(_FEW, layouts=("stepped",)), n=5000), 1),
     *((_with(Recipe((), 1025, spike="last", height=2), n=4000, temperature=t), 1) for t in (0.5, 3.0)),
     (_with(Recipe((), 3, "zeros", offset=1e8), n=2000), 1),
     (_with(Recipe((), 4097, mask="all_but_one"), n=2000), 1),

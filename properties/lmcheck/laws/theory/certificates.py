@@ -19,7 +19,6 @@ from lmref import Decoding, exact
 from lmref.exact._numbers import real
 from lmref.models import BOS, EOS, FiniteStateModel
 from lmref.tightness import Head, decide
-from lmref.tightness.solvers import solve_exactly, solve_with_bounds
 
 
 def _fractions(values: ArrayLike) -> list[Fraction]:
@@ -51,6 +50,8 @@ def floors_are_rounded_down(size: float, large: int, seed: int) -> Comparison:
 )
 def solved_bounds_hold_the_exact_answer(leak: float, start: int, seed: int) -> Comparison:
     """However nearly a chain fails to stop, the interval from a float solve holds the answer in fractions."""
+    from lmref.tightness.solvers import solve_exactly, solve_with_bounds  # SciPy is slow to import.
+
     generator = np.random.default_rng(seed)
     steps, gains = generator.dirichlet(np.ones(4), 4) * (1 - leak), generator.random(4)
     truth = solve_exactly(list(map(_fractions, steps)), _fractions(gains))[start]
