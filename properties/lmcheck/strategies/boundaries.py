@@ -92,6 +92,7 @@ def _settings(choices: Choices) -> Iterator[Recipe]:
     hard = (
         CUBE,
         replace(ORDINARY, mask="random", offset=300.0),
+        replace(ORDINARY, mask="trailing"),
         Recipe((3,), 129, scale=1e-3),
         Recipe((3,), 129, scale=2.0),
     )
