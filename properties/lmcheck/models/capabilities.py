@@ -56,6 +56,10 @@ class Trains(Protocol):
         """The gradient of the loss for each parameter, accumulated over that many micro-batches."""
 
 
+class Unshared(dict[str, Array]):
+    """A gradient whose arrays no later call can overwrite, so they need not be copied."""
+
+
 class HasVariants(Protocol):
     def variants(self) -> Mapping[str, Any]:
         """The same model by other code paths, as models by name."""

@@ -1,10 +1,12 @@
 """Judging two ways to a model's gradient against each other. docs/budgets.md gives the rule."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from lmcheck.core.blocks import in_blocks
 from lmcheck.core.comparison import Comparison, Verdict, Witness
 from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, OutOfDomain
@@ -78,7 +80,7 @@ def gap_between(model: Model, a: Gradient, b: Gradient, precision: Precision = F
                 f"the gradient of {name} has shape {a[name].shape}, and then {b[name].shape}", "shape"
             )
         size = max(sizes[name], least, FLOAT32.tiny)
-        share = _length(_wide(a.get(name, 0.0)) - _wide(b.get(name, 0.0))) / size
+        share = _distance(a.get(name, 0.0), b.get(name, 0.0)) / size
         gaps.append(Gap(share, name, size) if np.isfinite(share) else Gap(np.inf, name))
     return max(gaps, key=lambda gap: gap.share)
 
@@ -152,6 +154,11 @@ def _wide(values: Array | float) -> Array:
 
 def _length(values: Array | float) -> float:
     return float(np.linalg.norm(_wide(values).ravel()))
+
+
+def _distance(a: Array | float, b: Array | float) -> float:
+    """By blocks, since the gradient of an embedding may take hundreds of megabytes."""
+    return math.hypot(*(_length(_wide(ours) - _wide(theirs)) for ours, theirs in in_blocks(a, b)))
 
 
 def _witness(

@@ -10,7 +10,9 @@ from lmcheck.core.errors import Fault
 from lmcheck.core.memory import identical
 from lmcheck.core.precision import FLOAT64, Array, Precision, precision_named, precision_of
 from lmcheck.engine.probe import Call
+from lmcheck.models.capabilities import Unshared
 from lmcheck.models.handling import Handler
+from lmcheck.models.remembered import Remembered
 
 #: A score this far below its row's best counts as −inf, so that a mask of −1e9 does not set the scale.
 FLOOR = 1000.0
@@ -31,10 +33,16 @@ _MEMBERS = (
 
 
 class Guarded:
-    """`size` is the largest score seen, `precision` the coarsest dtype, and `made` the calls in words."""
+    """`size` is the largest score seen, `precision` the coarsest dtype, and `made` the calls in words.
 
-    def __init__(self, model: Any, probe: Handler, *, recorded: bool = True) -> None:
+    With `remembered`, `logits` is not called again on the same ids.
+    """
+
+    def __init__(
+        self, model: Any, probe: Handler, *, recorded: bool = True, remembered: Remembered | None = None
+    ) -> None:
         self._model, self._probe, self._recorded = model, probe, recorded
+        self._remembered = remembered
         self.size = 1.0
         self.precision: Precision = FLOAT64
         self.made: list[str] = []
@@ -66,7 +74,10 @@ class Guarded:
         shown += [f"{key}={value}" for key, value in keywords.items()]
         self.made.append(f"{self._prefix}{name}({', '.join(shown)})")
         copies: list[Any] = [a.copy() if isinstance(a, np.ndarray | list) else a for a in given]
-        answer = self._probe.guarded(lambda: member(*state, *copies, **keywords))
+        remembered = self._remembered if name == "logits" else None
+        answer: Any = remembered.get(given[0]) if remembered else None
+        if answer is None:
+            answer = self._probe.guarded(lambda: member(*state, *copies, **keywords))
         if not all(identical(a, b) for a, b in zip(given, copies, strict=True) if isinstance(a, np.ndarray)):
             raise Fault(f"{name} changed its argument", "changed")
         if name == "gradient":
@@ -74,6 +85,8 @@ class Guarded:
         if state and not (isinstance(answer, tuple | list) and len(answer) == 2):
             raise Fault(f"{name} returned a {type(answer).__name__}, not a pair (scores, state)", "shape")
         output = self._probe.numbers(answer[0] if state else answer, self._shape(name, given))
+        if remembered:
+            remembered.add(given[0], output)
         real = output[given[1] == 1] if name.startswith("batch") else output
         if name != "sample":
             self._measure(real)
@@ -85,11 +98,11 @@ class Guarded:
         """A parameter whose gradient is None is left out, and so counts as zero."""
         if not isinstance(answer, Mapping):
             raise Fault(f"gradient returned a {type(answer).__name__}, not a dict of arrays", "shape")
-        arrays = {
-            str(name): self._probe.numbers(value, tuple(np.shape(value)))
-            for name, value in answer.items()
-            if value is not None
-        }
+        arrays = {str(name): value for name, value in answer.items() if value is not None}
+        if not isinstance(answer, Unshared):
+            arrays = {
+                name: self._probe.numbers(value, tuple(np.shape(value))) for name, value in arrays.items()
+            }
         self._coarsen(*map(precision_of, arrays.values()))
         return arrays
 

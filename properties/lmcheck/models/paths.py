@@ -166,5 +166,8 @@ def weighted_rows(model: Trains, ids: Any, mask: Any) -> Any:
     for row, length in zip(ids, lengths, strict=True):
         share = (length - 1) / (lengths - 1).sum()
         for name, value in accumulated(model, row[None, :length], np.ones((1, length), int), 1).items():
-            total[name] = total.get(name, 0) + np.float32(share) * value
+            if name in total:
+                total[name] += np.float32(share) * value
+            else:
+                total[name] = np.float32(share) * value
     return total

@@ -15,6 +15,7 @@ from lmcheck.engine.probe import Call, Probe
 from lmcheck.models import paths
 from lmcheck.models.guarded import FLOOR, Guarded, abridged
 from lmcheck.models.handling import Handler
+from lmcheck.models.remembered import Remembered
 
 #: In units of eps · max|logit|: a gap that is always rounding, and one that rounding has never come near.
 PLAIN_UNITS, DAMNING_UNITS = 64, 2**15
@@ -59,7 +60,8 @@ class Model(Handler):
         repeating a call is not `calibrated`, since a model that never repeats itself would look merely noisy.
         """
         shown = self.witness_of(ours, reference)
-        first, second = Guarded(self.lent, self), Guarded(self.lent, self)
+        remembered = self._remembered if calibrated and self.costly else None
+        first, second = (Guarded(self.lent, self, remembered=remembered) for _ in range(2))
         try:
             b, a = reference(second), ours(first)
         except Fault as fault:
@@ -89,6 +91,8 @@ class Model(Handler):
             verdict, allowed, basis = self._rule(gap, unit, precision, terms, runs)
         if verdict == "passed":
             return Comparison("passed", gap / allowed)
+        # When the input is tried again, fresh passes show whether the gap came from an earlier call.
+        self._remembered.forget()
         row = int((gaps > allowed).argmax())
         where = f"position {row}" if places is None else places[row]
         found = "got {}, expected {}".format(*telling_apart(a, b)) if not a.ndim else f"first at {where}"
@@ -143,6 +147,11 @@ class Model(Handler):
         units = PLAIN_UNITS if precision is FLOAT32 else 4
         size = max(1.0, float(np.abs(a[np.abs(a) < FLOOR]).max(initial=0)))
         return bool(self.gaps(a, b, precision).max() <= units * 2 * precision.u * size)
+
+    @property
+    def _remembered(self) -> Remembered:
+        remembered: Remembered = self.subject.memo.setdefault("plain passes", Remembered())
+        return remembered
 
     def _rule(
         self, gap: float, unit: float, precision: Precision, terms: int, runs: tuple[tuple[Path, Array], ...]

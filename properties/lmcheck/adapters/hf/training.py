@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmcheck.adapters.bridges import torch_to_numpy
 from lmcheck.adapters.torch_modules import in_mode, restoring
+from lmcheck.models.capabilities import Unshared
 
 
 def trained_parameters(model: Any) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def summed_gradient(model: Any, losses: Iterable[Callable[[], Any]]) -> dict[str
     finally:
         for tensor, trained, gradient in before:
             tensor.requires_grad_(trained).grad = gradient
-    return {name: torch_to_numpy(gradient) for name, gradient in total.items()}
+    return Unshared({name: torch_to_numpy(gradient) for name, gradient in total.items()})
 
 
 @contextmanager
