@@ -1,6 +1,7 @@
 """The time of one check in float32, gradients included, and the time and memory of comparing on a tuple."""
 
 import multiprocessing
+import os
 import resource
 from functools import partial
 
@@ -51,8 +52,12 @@ def searches():
         row(name, f"{seconds:.1f}", f"{seconds / times[0]:.1f}")
 
 
-def both_passes(reference, inputs):
-    leaves = [each.clone().requires_grad_() for each in inputs]
+def loose_norm(x, weight):
+    return functional.rms_norm(x, weight.shape, weight, 1e-2)
+
+
+def both_passes(reference, inputs, dtype=torch.float32):
+    leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
     answer = reference(*leaves)
     answer.backward(torch.ones_like(answer))
 
@@ -61,39 +66,55 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def one_tuple(function, reference, shapes):
+def inputs_for(shapes):
     lmcheck.compare(fused_norm, eager_norm, (torch.randn(2, 4), torch.randn(4)))  # Imports are not counted.
-    inputs = tuple(torch.randn(shape) for shape in shapes)
-    size, before = sum(each.nbytes for each in inputs), peak_bytes()
-    both_passes(reference, inputs)
-    plain_copies = (peak_bytes() - before) / size
-    plain, ours = best_times(
+    return tuple(torch.randn(shape) for shape in shapes)
+
+
+def times_of(function, reference, shapes):
+    inputs = inputs_for(shapes)
+    plain, ours = (
         partial(both_passes, reference, inputs),
         partial(lmcheck.compare, function, reference, inputs),
-        rounds=3,
     )
-    copies = (peak_bytes() - before) / size
-    figures = (ours / plain, copies, plain_copies)
-    row(reference.__name__, size >> 20, f"{ours:.1f}", *(f"{figure:.0f}" for figure in figures))
+    return best_times(plain, ours, rounds=3)
+
+
+def copies_of(function, reference, shapes):
+    """The peak of memory after the reference in float32, after it in float64, and after `compare`."""
+    inputs = inputs_for(shapes)
+    size, before, copies = sum(each.nbytes for each in inputs), peak_bytes(), []
+    for action in (
+        partial(both_passes, reference, inputs),
+        partial(both_passes, reference, inputs, torch.float64),
+        partial(lmcheck.compare, function, reference, inputs),
+    ):
+        action()
+        copies.append((peak_bytes() - before) / size)
+    return copies
+
+
+def in_a_new_process(function, *arguments):
+    """The peak of memory never falls, so each figure starts afresh."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def tuples():
-    """Each has a process of its own, since the peak of memory never falls."""
-    table(
-        "a tuple for",
-        "MiB",
-        "seconds",
-        "times the reference's two passes",
-        "copies at the peak",
-        "the reference's own",
-    )
-    for case in [
-        (gated_block, gated_block, [(1024, 1024)] * 3),
-        (fused_norm, eager_norm, [(2048, 4096), (4096,)]),
-    ]:
-        process = multiprocessing.get_context("spawn").Process(target=one_tuple, args=case)
-        process.start()
-        process.join()
+    cases = {
+        "a gated block": (gated_block, gated_block, [(1024, 1024)] * 3),
+        "a norm": (fused_norm, eager_norm, [(2048, 4096), (4096,)]),
+        "a wrong norm": (loose_norm, eager_norm, [(2048, 4096), (4096,)]),
+    }
+    table("a tuple for", "seconds", "times the reference's two passes")
+    for name, case in cases.items():
+        plain, ours = in_a_new_process(times_of, *case)
+        row(name, f"{ours:.1f}", f"{ours / plain:.0f}")
+    # glibc otherwise keeps freed arrays of under 32 MiB for later, and they would count as in use.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)
+    table("copies of the inputs for", "the reference", "the reference in float64", "compare")
+    for name, case in cases.items():
+        row(name, *(f"{copies:.0f}" for copies in in_a_new_process(copies_of, *case)))
 
 
 if __name__ == "__main__":

@@ -122,9 +122,10 @@ class _Torch(_NumPy):
             if not used:
                 return kept, {}
             pulls = [cotangents[path].to(attached[path].dtype) for path in used]
-            grads = torch.autograd.grad(
-                [attached[path] for path in used], [*inputs.values()], pulls, allow_unused=True
-            )
+            # An edge of the graph does not hold its output's memory. Taken from a view, it keeps the graph alive.
+            edges = [torch.autograd.graph.get_gradient_edge(attached[path][...]) for path in used]
+            del outputs, attached
+            grads = torch.autograd.grad(edges, [*inputs.values()], pulls, allow_unused=True)
         return kept, {name: grad for name, grad in zip(inputs, grads, strict=True) if grad is not None}
 
     def traced(

@@ -17,9 +17,9 @@ def in_blocks(*arrays: Any) -> Iterable[tuple[Array, ...]]:
     return np.nditer(arrays, ["external_loop", "buffered", "zerosize_ok", "refs_ok"], buffersize=_BLOCK)
 
 
-def by_blocks(function: Callable[..., Any], *arrays: Any) -> Array:
-    """`function(*arrays)` in float64, for a function that works entry by entry."""
-    result = np.empty(np.broadcast_shapes(*map(np.shape, arrays)))
+def by_blocks(function: Callable[..., Any], *arrays: Any, out: Array | None = None) -> Array:
+    """`function(*arrays)`, for a function that works entry by entry. `out` may be one of the arrays."""
+    result = np.empty(np.broadcast_shapes(*map(np.shape, arrays))) if out is None else out
     if result.size <= _BLOCK:
         result[...] = function(*arrays)
         return result

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lmcheck.core.blocks import in_blocks
+from lmcheck.core.blocks import by_blocks, in_blocks
 from lmcheck.core.describe import telling_apart
 from lmcheck.core.errors import Fault
 from lmcheck.core.precision import MARGIN, Array
@@ -222,15 +222,18 @@ def about(what: str, comparison: Comparison) -> Comparison:
 def _judge(error: Array, got: Measured, other: Measured, name: str) -> Comparison:
     if not error.size:
         return Comparison("passed")
-    allowed = MARGIN * (got.budget + other.budget)
-    ratios = _ratios(error, allowed)
+
+    def over(error: Array, *allowances: Array) -> Array:
+        return _ratios(error, MARGIN * np.asarray(sum(allowances)))
+
+    ratios = by_blocks(over, error, got.budget, other.budget)
     if ratios.max() <= 1:
         return Comparison("passed", float(ratios.max()))
-    lenient = _ratios(error, allowed + MARGIN * (got.offset + other.offset))
-    verdict: Verdict = "failed" if lenient.max() > 1 else "warned"
-    at = np.unravel_index(
-        np.where(lenient > 1 if verdict == "failed" else True, ratios, 0).argmax(), error.shape
-    )
+    beyond = by_blocks(over, error, got.budget, other.budget, got.offset, other.offset) > 1
+    verdict: Verdict = "failed" if beyond.any() else "warned"
+    if verdict == "failed":
+        ratios[~beyond] = 0
+    at = np.unravel_index(ratios.argmax(), error.shape)
     index, ratio = tuple(map(int, at)), float(ratios[at])
     a, b = telling_apart(*(np.broadcast_to(side.value, error.shape)[at] for side in (got, other)))
     size = f"      error is {ratio:.2g} times what rounding allows" if np.isfinite(ratio) else ""

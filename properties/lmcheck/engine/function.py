@@ -12,8 +12,8 @@ import numpy as np
 from lmcheck.core.comparison import SEVERITY, Comparison, Measured, Witness, about, agree, all_of, worst_ratio
 from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, NotDifferentiable, OutOfDomain, Skip, UsageError
-from lmcheck.core.memory import identical
-from lmcheck.core.precision import FLOAT32, FLOAT64, MARGIN, is_floating
+from lmcheck.core.memory import entries_in, identical
+from lmcheck.core.precision import FLOAT32, FLOAT64, MARGIN, Array, Precision, is_floating
 from lmcheck.core.trees import argument_leaves, leaves, with_argument_leaves, with_leaves
 from lmcheck.engine import narrowing, slips
 from lmcheck.engine.array_probe import ArrayProbe
@@ -91,21 +91,21 @@ class Function(ArrayProbe):
     def expectation(self, arguments: Inputs, cotangents: Arrays | None = None) -> Expectation:
         """The latest are kept, since a law or a diagnosis often calls the subject again on the same values."""
         given = argument_leaves(arguments | {"": cotangents})
-        kept: deque[tuple[Leaves, Expectation]] = self.subject.memo.setdefault(
-            # A built-in law may alternate between two calls. A user's inputs may be too large to keep twice.
-            ("latest", self.precision, cotangents is None),
-            deque(maxlen=2 if self.budget == "derived" else 1),
+        key = ("latest",) if self.kind.is_fixed else ("latest", self.precision, cotangents is None)
+        # A built-in law may alternate between two calls, and a diagnosis between an answer and its gradients.
+        kept: deque[tuple[Precision, Leaves, Expectation]] = self.subject.memo.setdefault(
+            key, deque(maxlen=2 if self.budget == "derived" or self.kind.is_fixed else 1)
         )
-        for before, expectation in kept:
-            if _same_values(before, given):
-                return expectation
-        if self.kind.is_fixed and cotangents is not None:
-            self.subject.memo.pop(("latest", self.precision, True), None)  # It makes room for a larger one.
+        same = [known for own, before, known in kept if own == self.precision and _same_values(before, given)]
+        if same:
+            return same[0]
+        if self.kind.is_fixed and kept and (cotangents is not None or kept[0][0] != self.precision):
+            kept.clear()  # A tuple may be large, so room is made first.
         oracle = self.oracle
         expectation = (
             oracle.answer(arguments) if cotangents is None else oracle.gradients(arguments, cotangents)
         )
-        kept.append((given, expectation))
+        kept.append((self.precision, given, expectation))
         return expectation
 
     def differentiable(self, arguments: Inputs) -> list[str]:
@@ -178,7 +178,7 @@ class Function(ArrayProbe):
         """A law on several calls can fail only if one of them is itself wrong, so show the worst one."""
         if comparison.witness is not None or not self.calls:
             return comparison.witness
-        judged = [(agree(self._measured(call).value, call.expected), call) for call in self.calls]
+        judged = [(agree(self._widened(call), call.expected), call) for call in self.calls]
         worst, call = max(judged, key=lambda pair: (SEVERITY.index(pair[0].verdict), pair[0].ratio))
         assert call.expected is not None
         entry = call.expected[worst.index]
@@ -199,7 +199,12 @@ class Function(ArrayProbe):
             for m in self.kind.mistakes
             if m.backward == ("cotangent" in arguments) or self.budget == "measured"
         ]
-        return [*own, *shared]
+        return own if self.is_too_large_to_fit(self.calls) else [*own, *shared]
+
+    def is_too_large_to_fit(self, calls: Sequence[Call]) -> bool:
+        """Whether the mistakes that any function can make are left untried on these calls."""
+        sizes = (max(entries_in(call.arguments), call.output.size) for call in calls)
+        return self.budget == "measured" and max(sizes, default=0) > slips.MOST_ENTRIES
 
     def mutant(self, variant: Implementation) -> "Function":
         if slips.is_slip(variant):
@@ -261,11 +266,21 @@ class Function(ArrayProbe):
     def output_code(self, call: str, path: str) -> str:
         return call + path
 
-    def _measured(self, call: Call) -> Measured:
+    def _widened(self, call: Call) -> Array:
         assert call.expected is not None
         floating = is_floating(call.output) or is_floating(call.expected.value)
-        dtype = np.result_type(call.expected.value.dtype, np.float64) if floating else np.int64
-        return replace(call.expected, value=call.output.astype(dtype))
+        return call.output.astype(
+            np.result_type(call.expected.value.dtype, np.float64) if floating else np.int64
+        )
+
+    def _measured(self, call: Call) -> Measured:
+        assert call.expected is not None
+        # A law may scale an answer, and its budget with it, past the range of float32.
+        budget, offset = (
+            part.astype(np.promote_types(part.dtype, np.float64), copy=False)
+            for part in (call.expected.budget, call.expected.offset)
+        )
+        return Measured(self._widened(call), budget, offset)
 
     def _compared(self, calls: dict[str, Call]) -> Comparison:
         """The first that fails, since a wrong loss explains a wrong gradient; or else the worst."""
@@ -275,7 +290,7 @@ class Function(ArrayProbe):
             # A pass needs no copy of the answer in a wider type.
             comparison = Comparison("passed", worst_ratio(Measured.of(call.output), call.expected))
             if comparison.ratio > 1:
-                comparison = agree(self._measured(call).value, call.expected, "exact")
+                comparison = agree(self._widened(call), call.expected, "exact")
             each.append(about(call.name, comparison) if path else comparison)
         return next((comparison for comparison in each if comparison.failed), all_of(*each))
 

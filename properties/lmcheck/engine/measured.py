@@ -4,7 +4,8 @@ The exact answer is the reference with every operation in float64. The budget is
 as written, with noise the size of a rounding put into each operation.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +35,8 @@ _NUDGED_PAIRS, _NUDGE, _APPROXIMATE_RUNS = 12, 4.0, 6
 #: An error this many times the first estimate of the budget is beyond doubt.
 _HOPELESS = 1000
 _REPEATED_UP_TO = 20_000
+#: The tally of a larger answer is not kept, but made again if there is doubt.
+_TALLY_KEPT_UP_TO = 2**18
 
 
 class ReferenceFails(OutOfDomain):
@@ -139,6 +142,15 @@ class Measuring:
         return arrays
 
 
+@dataclass
+class _Tally:
+    """The reference's own answer, and the root of the sum of the squared errors of so many noisy runs."""
+
+    plain: Arrays
+    squares: Arrays
+    runs: int = 0
+
+
 class Estimate:
     """The exact answer to one call, and what the noisy runs so far say of its budget."""
 
@@ -156,12 +168,13 @@ class Estimate:
         self.exact = {path: _wide(array) for path, array in exact.items()}
         self._require_comparable(plain)
         self._precisions = {path: precision_of(array) for path, array in plain.items() if is_floating(array)}
-        self._plain = plain
-        self._squares: dict[str, Any] = dict.fromkeys(plain, 0.0)
-        self._runs = 0
-        self._run_up_to(_RUNS[0])
+        # Errors need few digits, so those of an answer in float32 or less are held in float32.
+        self._dtypes = {path: np.float64 if a.itemsize > 4 else np.float32 for path, a in plain.items()}
         if not oracle.subject.memo.get("repeats") or entries_in(arguments) <= _REPEATED_UP_TO:
             self._require_repeatable(plain)
+        self._tally: _Tally | None = _Tally(plain, self._zeros())
+        self._runs = 0
+        self._run_up_to(_RUNS[0])
 
     def against(self, got: Arrays) -> dict[str, Measured]:
         def errors_beyond(times: float) -> bool:
@@ -185,7 +198,7 @@ class Estimate:
         zero = min(1, 16 * FLOAT64.u / self._precisions[path].u)
         resolved = None
         for exact, budget in in_blocks(self.exact[path], self._expected[path].budget):
-            sizes, allowed = np.where(np.isfinite(exact), np.abs(exact), 0), margin * budget
+            sizes, allowed = np.where(np.isfinite(exact), np.abs(exact), 0), margin * _wide(budget)
             if (0.1 * sizes > allowed).any():
                 return True
             if (sizes > zero * allowed).any():
@@ -221,55 +234,63 @@ class Estimate:
                 )
         self._oracle.subject.memo["repeats"] = True
 
-    def _errors(self, noises: Sequence[Noise]) -> Iterator[tuple[dict[str, Array], Trace]]:
-        """How far each noisy run is from the exact answer. Where it breaks down, there is no limit."""
-        for noise in noises:
-            try:
-                noisy, trace = self._oracle.traced(self._arguments, self._cotangents, noise)
-            except ReferenceFails as failure:
-                if not self._oracle.subject.memo.get("followed"):
-                    raise self._oracle.cannot_follow(f"with noise put in, {failure}") from None
-                raise
-            self._oracle.subject.memo["followed"] = True
-            if any(
-                path not in noisy or noisy[path].shape != exact.shape for path, exact in self.exact.items()
-            ):
-                raise ReferenceFails("the shape of its answer depends on rounding")
-            yield {path: by_blocks(_error, noisy[path], exact) for path, exact in self.exact.items()}, trace
+    def _zeros(self) -> dict[str, Array]:
+        return {path: np.zeros(exact.shape, self._dtypes[path]) for path, exact in self.exact.items()}
+
+    def _fold(self, noise: Noise, combine: np.ufunc, totals: Arrays) -> Trace:
+        """Combine the errors of one noisy run into `totals`. Where the run breaks down, there is no limit."""
+        try:
+            noisy, trace = self._oracle.traced(self._arguments, self._cotangents, noise)
+        except ReferenceFails as failure:
+            if not self._oracle.subject.memo.get("followed"):
+                raise self._oracle.cannot_follow(f"with noise put in, {failure}") from None
+            raise
+        self._oracle.subject.memo["followed"] = True
+        if any(path not in noisy or noisy[path].shape != exact.shape for path, exact in self.exact.items()):
+            raise ReferenceFails("the shape of its answer depends on rounding")
+
+        def folded(total: Array, noisy: Array, exact: Array) -> Any:
+            return combine(total, _error(noisy, exact).astype(total.dtype, copy=False))
+
+        for path, total in totals.items():
+            by_blocks(folded, total, noisy[path], self.exact[path], out=total)
+        return trace
+
+    def _plain(self) -> Arrays:
+        return self._tally.plain if self._tally else self._oracle.plain(self._arguments, self._cotangents)
 
     def _run_up_to(self, runs: int) -> None:
         if runs <= self._runs:
             return
-        for seed in range(self._runs, runs):
-            ((errors, _),) = self._errors([Noise(seed)])
-            for path, error in errors.items():
-                self._squares[path] = np.hypot(self._squares[path], error, out=error) if seed else error
+        tally = self._tally or _Tally(self._plain(), self._zeros())
+        while tally.runs < runs:
+            self._fold(Noise(tally.runs), np.hypot, tally.squares)
+            tally.runs += 1
         self._runs, self._expected = runs, {}
         for path, exact in self.exact.items():
-            budget = self._unit(path, self._squares[path], runs)
+            budget = self._unit(path, tally)
             budget *= self._units(path) / MARGIN
             self._expected[path] = Measured.of(exact, budget)
+        self._tally = tally if entries_in(self.exact) <= _TALLY_KEPT_UP_TO else None
 
     def _units(self, path: str) -> int:
         precision = self._precisions.get(path, FLOAT64)
         return UNITS if precision.u == precision.ua else HALF_UNITS
 
-    def _unit(self, path: str, squares: Array, runs: int, *, by_rows: bool = False) -> Array:
-        """`squares` is the root of the sum of the squared errors of so many runs.
-
-        An integer has no unit: it is excused if any run changed it, and must be equal otherwise.
-        """
+    def _unit(self, path: str, tally: _Tally, *, by_rows: bool = False) -> Array:
+        """An integer has no unit: it is excused if any run changed it, and must be equal otherwise."""
         precision = self._precisions.get(path)
 
         def of_entries(squares: Array, plain: Array, exact: Array) -> Array:
-            spread = np.maximum(squares / runs**0.5, distance(_wide(plain), exact) / 2)
+            spread = np.maximum(squares / tally.runs**0.5, distance(_wide(plain), exact) / 2)
             if precision is None:
                 return np.where(spread > 0, np.inf, 0)
             # An underflow on the way may be scaled up later, so the floor lies well above the least number.
             floor = precision.eta if precision.name == "float16" else precision.eta**0.75
             return np.asarray(spread + precision.u * np.where(np.isfinite(exact), np.abs(exact), 0) + floor)
 
-        unit = by_blocks(of_entries, squares, self._plain[path], self.exact[path])
+        squares = tally.squares[path]
+        unit = by_blocks(of_entries, squares, tally.plain[path], self.exact[path], out=np.empty_like(squares))
         if precision and (is_gradient(path) or by_rows):
             # An entry whose terms cancel in the reference's order need not cancel in another.
             np.hypot(unit, _shared(unit), out=unit)
@@ -279,17 +300,15 @@ class Estimate:
     def _lenient(self) -> dict[str, Measured]:
         """The last word on an answer in doubt: what a selection or a kink excuses, and what is only a warning."""
         excused = self._excused() if self._trace.stepped else dict.fromkeys(self.exact, 0.0)
-        spreads: dict[str, Any] = dict.fromkeys(self.exact, 0.0)
-        trace = Trace()
-        for seed in range(_APPROXIMATE_RUNS):
+        approximate, trace = _Tally(self._plain(), self._zeros(), _APPROXIMATE_RUNS), Trace()
+        for seed in range(approximate.runs):
             noise = Noise(seed, approximate=True, keeps_ties=self._trace.stepped, row_sums=trace.row_sums)
-            ((errors, trace),) = self._errors([noise])
-            spreads = {path: np.hypot(spread, errors[path]) for path, spread in spreads.items()}
+            trace = self._fold(noise, np.hypot, approximate.squares)
         found = {}
         for path, expected in self._expected.items():
             offset: Any = 0.0
             if precision := self._precisions.get(path):
-                loose = self._unit(path, spreads[path], _APPROXIMATE_RUNS, by_rows=True)
+                loose = self._unit(path, approximate, by_rows=True)
                 band = (WARNED_UNITS / UNITS - 1) * precision.ua / precision.u * expected.budget
                 offset = (
                     self._units(path) / MARGIN * loose * (1 if precision.u == precision.ua else 0.5) + band
@@ -302,11 +321,9 @@ class Estimate:
         noises = [
             Noise(seed, sign * _NUDGE, nudged=True) for seed in range(_NUDGED_PAIRS) for sign in (1, -1)
         ]
-        largest: dict[str, Any] = dict.fromkeys(self.exact, 0.0)
-        flipped = False
-        for errors, trace in self._errors(noises):
-            largest = {path: np.maximum(most, errors[path]) for path, most in largest.items()}
-            flipped = flipped or trace.flipped
+        largest, flipped = self._zeros(), False
+        for noise in noises:
+            flipped |= self._fold(noise, np.maximum, largest).flipped
         for path, most in largest.items():
             if path not in self._precisions:
                 most = np.where(most > 0, np.inf, 0)

@@ -180,13 +180,14 @@ def _past_overflow(probe: ArrayProbe) -> float:
 def _with_cotangent(probe: Function, plan: Plan, call: Inputs) -> Inputs:
     if probe.kind.is_fixed:
         # Given inputs may be large, and their plans differ in layout alone, so one draw serves them all.
-        key = ("cotangents", probe.precision, replace(plan, layouts={}))
-        if key not in probe.subject.memo:
-            probe.subject.memo[key] = _cotangents(probe, plan, call)
-        drawn = probe.subject.memo[key]
+        key, memo = (probe.precision, replace(plan, layouts={})), probe.subject.memo
+        if memo.get("cotangents", [None])[0] != key:
+            memo["cotangents"] = key, _cotangents(probe, plan, call)
+        cotangents = memo["cotangents"][1]
     else:
-        drawn = _cotangents(probe, plan, call)
-    cotangents = {path: lay_out(values, plan.layout("cotangent")) for path, values in drawn.items()}
+        cotangents = _cotangents(probe, plan, call)
+    if (layout := plan.layout("cotangent")) != "contiguous":
+        cotangents = {path: lay_out(values, layout) for path, values in cotangents.items()}
     return call | {"cotangent": cotangents.get("", cotangents)}
 
 
@@ -204,7 +205,7 @@ def _cotangents(probe: Function, plan: Plan, call: Inputs) -> dict[str, Array]:
             values = values * (len(plan.rows) > 0)
             values[..., -1] = 4
         own = probe.precision if probe.budget == "derived" else precision_like(output, probe.precision)
-        cotangents[path] = own.round(np.where(np.isfinite(output), values, 0))
+        cotangents[path] = own.round(np.where(np.isfinite(output), values, 0)).copy(order="C")
     return cotangents
 
 

@@ -30,6 +30,8 @@ _VALUE = Parameter(_FITTED, "it is {}", [1e-5, 1e-6, 1e-8, 1e-12, 1e-3, 0.01, 0.
 _SMALL, _LARGE, _BLOCK = small(_FITTED), large(_FITTED, "at {}"), BLOCK._replace(keyword=_FITTED)
 _MOST = counted(_FITTED, "it is {}")
 _MOST_GRADIENTS = 6
+#: Fitting these mistakes takes hundreds of calls, which is too slow for a user's reference on more entries.
+MOST_ENTRIES = 500_000
 
 #: The outputs or, given cotangents, the gradients.
 Exact = Callable[[Inputs, Arrays | None], Arrays]

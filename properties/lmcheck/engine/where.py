@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from lmcheck.core.blocks import by_blocks
 from lmcheck.core.comparison import Measured, distance, outside
 from lmcheck.core.describe import number
 from lmcheck.core.memory import arrays_in
@@ -51,11 +52,19 @@ def _listed(names: list[str]) -> str:
 
 def _expected(call: Call) -> Measured:
     assert call.expected is not None
-    return Measured.of(call.expected.value.astype(np.float64), call.expected.budget + call.expected.offset)
+    return Measured.of(
+        call.expected.value.astype(np.float64, copy=False), call.expected.budget + call.expected.offset
+    )
 
 
 def _wrong(call: Call) -> Array:
-    return outside(call.output.astype(np.float64), _expected(call))
+    def of_entries(got: Array, exact: Array, budget: Array) -> Array:
+        return outside(got.astype(np.float64), Measured.of(exact, budget))
+
+    expected = _expected(call)
+    return by_blocks(
+        of_entries, call.output, expected.value, expected.budget, out=np.empty(expected.shape, bool)
+    )
 
 
 def _suspect(calls: Sequence[Call]) -> Array:
@@ -93,9 +102,10 @@ def _factor(calls: Sequence[Call]) -> str | None:
 def _rearranged(calls: Sequence[Call]) -> str | None:
     for call in calls:
         wrong = _wrong(call)
-        expected = _expected(call)[wrong]
+        exact, budget = _expected(call).value[wrong], _expected(call).budget[wrong]
+        order = np.argsort(exact)
         if outside(
-            np.sort(call.output.astype(np.float64)[wrong]), expected[np.argsort(expected.value)]
+            np.sort(call.output[wrong].astype(np.float64)), Measured.of(exact[order], budget[order])
         ).any():
             return None
     distinct = {float(value) for call in calls for value in _expected(call).value[_wrong(call)][:8]}

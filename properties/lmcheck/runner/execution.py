@@ -20,6 +20,7 @@ from lmcheck.core.results import Result
 from lmcheck.engine.function import Function
 from lmcheck.engine.probe import Probe
 from lmcheck.engine.shared_laws import laws_of
+from lmcheck.engine.slips import MOST_ENTRIES
 from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Inputs
 from lmcheck.runner import cases
@@ -33,6 +34,9 @@ _OFFSET_TIER = (
 )
 _LESS_ACCURATE = (
     "a sound but less accurate algorithm could give this, such as one that keeps a sum in half precision"
+)
+_TOO_LARGE = (
+    f"the usual mistakes are not tried on over {MOST_ENTRIES:,} entries; smaller inputs may name the cause"
 )
 #: The most calls that a replay makes to reach a fault that depends on earlier ones.
 _MOST_REPEATS = 20_000
@@ -223,6 +227,8 @@ class Execution:
         if found.where:
             details.append(("where", found.where))
         details += _labelled("needs", [need.words for need in needs])
+        if found.too_large and not found.diagnosis:
+            details.append(("but", _TOO_LARGE))
         if comparison.verdict == "warned":
             vague = self.probe.budget == "measured" or "cotangent" in trial.inputs
             details.append(("but", _LESS_ACCURATE if vague else _OFFSET_TIER))

@@ -11,6 +11,7 @@ from lmcheck.core.errors import Fault, OutOfDomain
 from lmcheck.core.memory import arrays_in, entries_in
 from lmcheck.core.precision import is_floating
 from lmcheck.engine.array_probe import ArrayProbe
+from lmcheck.engine.function import Function
 from lmcheck.engine.where import BUT_THE_FIRST, locate
 from lmcheck.inputs.drawing import largest_entry
 from lmcheck.inputs.source import Need
@@ -23,12 +24,16 @@ _SMALL_ENTRIES = 2000
 
 @dataclass
 class Explanation:
-    """`calls` is how many the subject had been through, if the failure depends on that."""
+    """`calls` is how many the subject had been through, if the failure depends on that.
+
+    `too_large` says that the usual mistakes were not tried.
+    """
 
     trial: Trial
     where: str | None = None
     diagnosis: str | None = None
     calls: int | None = None
+    too_large: bool = False
 
 
 def explained(search: Search, first: Trial, passes: Passes | None) -> Explanation:
@@ -58,6 +63,7 @@ def explained(search: Search, first: Trial, passes: Passes | None) -> Explanatio
         found.where = where or _where(search, search.probe, trial)
         trial.needs += _large_entries(search, trial)
     found.diagnosis = diagnose(search, trial, passes) or findings.likely
+    found.too_large = isinstance(search.probe, Function) and search.probe.is_too_large_to_fit(trial.calls)
     return found
 
 

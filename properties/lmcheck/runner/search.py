@@ -146,7 +146,8 @@ class Search:
             or trial.comparison.failed
             or rank(trial.comparison.verdict) > rank(self.worst.comparison.verdict)
         ):
-            self.worst = trial
+            # Only a finding needs its answers, which may be large.
+            self.worst = replace(trial, calls=[]) if trial.comparison.verdict == "passed" else trial
         return trial.comparison.failed
 
     def _draw(self, seed: int, max_examples: int) -> None:
