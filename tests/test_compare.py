@@ -276,7 +276,14 @@ OPERATIONS = """
 """
 
 
-@pytest.mark.parametrize("inputs", ["INPUTS", "(torch.randn(2, 3), torch.tensor([0, 2]), squashed)"])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "INPUTS",
+        "(torch.randn(2, 3), torch.tensor([0, 2]), squashed)",
+        "{'x': torch.randn(2, 3, requires_grad=True), 'y': lmcheck.Ids('2', below=3), 'act': squashed}",
+    ],
+)
 def test_a_script_that_compares_replays(cli, python, write, inputs):
     options = "array='torch', laws='gradient', dtypes=['float32']"
     ending = f"    lmcheck.compare(wrong, eager, {inputs}, {options}).assert_ok()\n"
@@ -340,6 +347,20 @@ def test_a_users_mistakes_and_laws_are_used():
     assert (result.law, result.statement) == (
         "fused_loss/rows_may_be_reversed",
         "The order of the rows does not matter.",
+    )
+
+
+def test_a_mistake_that_raises_is_named():
+    scale = Kind("scale", lambda x, w: x * w, {"x": "n d", "w": "d"})
+
+    @scale.mistake("the weight is squared")
+    def squared(x, w):
+        return x * w.sqare()
+
+    declared = {"array": "torch", "laws": "matches_reference", "sizes": {"n": [2], "d": [3]}, **QUICK}
+    result = failure(lmcheck.check(lambda x, w: x * w * w, scale, **declared))
+    assert (
+        "'the weight is squared' could not be tried: it raised AttributeError" in dict(result.details)["but"]
     )
 
 

@@ -173,7 +173,8 @@ def _written(value: Any) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         return {"list" if isinstance(value, list) else "tuple": [*map(_written, value)]}
     if library := _library(value):
-        return {"array": encoded(_as_numpy(value)), "library": library}
+        stored = {"array": encoded(_as_numpy(value)), "library": library}
+        return stored | {"requires_grad": True} if getattr(value, "requires_grad", False) else stored
     return {"import": _address(value)}
 
 
@@ -187,5 +188,6 @@ def _read(stored: dict[str, Any], imported: Callable[[str], Any]) -> Any:
     if "tuple" in stored:
         return tuple(_read(item, imported) for item in stored["tuple"])
     if "array" in stored:
-        return bridge_for(stored["library"], None).send(Decoder().value(stored["array"]))
+        array = bridge_for(stored["library"], None).send(Decoder().value(stored["array"]))
+        return array.requires_grad_() if stored.get("requires_grad") else array
     return imported(stored["import"])

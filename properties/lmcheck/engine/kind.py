@@ -162,8 +162,10 @@ class Kind(Traits):
 
     @property
     def is_fixed(self) -> bool:
-        """Whether its arrays are given, and not drawn."""
-        return not self.tensors and any(isinstance(entries[0], Fixed) for entries in self.inputs.values())
+        """Whether it is one given call, with nothing to draw or to choose."""
+        if self.tensors or any(len(entries) > 1 for entries in self.inputs.values()):
+            return False
+        return any(isinstance(entry, Fixed) for (entry,) in self.inputs.values())
 
     def law(self, function: Function) -> Function:
         """Add a law: `function(f, **inputs)` gets NumPy arrays, calls `f` on them, and returns `agree(...)`."""

@@ -162,7 +162,7 @@ def _fixed(spec: Fixed, plan: Plan, precision: Precision, name: str) -> Any:
             array = precision.round(array)
         return lay_out(array, plan.layout(name)) if name in plan.layouts else array
 
-    return map_arrays(placed, spec.value)
+    return map_arrays(placed, spec.arrays)
 
 
 def _require_valid(spec: Tensor, array: Array) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from lmcheck.core.encoding import MAX_RANK, Opaque
 from lmcheck.core.errors import UsageError
-from lmcheck.core.precision import precision_named
+from lmcheck.core.precision import Array, precision_named
+from lmcheck.core.trees import leaves, map_leaves
 
 #: Stands for any number of leading axes, whose product is the dimension "rows".
 ANY_RANK = "..."
@@ -145,6 +146,22 @@ class Fixed:
     cast: bool = False
     weights: bool = False
 
+    @property
+    def arrays(self) -> Any:
+        """The value, with NumPy arrays in place of any tensors that require a gradient."""
+        return map_leaves(_detached, self.value) if _requires_grad(self.value) else self.value
+
+
+def _requires_grad(value: object) -> bool:
+    """Whether it is a torch tensor that requires a gradient, or a tree of nothing else."""
+    found = leaves(value).values()
+    return bool(found) and all(getattr(leaf, "requires_grad", None) is True for leaf in found)
+
+
+def _detached(tensor: Any) -> Array:
+    # By way of float64, since torch cannot hand bfloat16 to NumPy.
+    return precision_named(tensor.dtype).round(tensor.detach().cpu().double().numpy())
+
 
 def is_plain(value: object) -> bool:
     """Whether JSON holds it as it is."""
@@ -163,7 +180,10 @@ def entries_of(name: str, given: object) -> list[Any]:
         raise UsageError(
             f"The input `{name}` is an empty list, so there is nothing to choose. Write [[]] for one."
         )
-    return [
-        entry if isinstance(entry, Tensor | Fixed | Opaque) or is_plain(entry) else Opaque(entry, place)
-        for place, entry in enumerate(given if isinstance(given, list) else [given])
-    ]
+    return [_entry(value, place) for place, value in enumerate(given if isinstance(given, list) else [given])]
+
+
+def _entry(value: object, place: int) -> Any:
+    if isinstance(value, Tensor | Fixed | Opaque) or is_plain(value):
+        return value
+    return Fixed(value, differentiable=True) if _requires_grad(value) else Opaque(value, place)

@@ -20,9 +20,9 @@ from lmcheck.core.results import Result
 from lmcheck.engine.function import Function
 from lmcheck.engine.probe import Probe
 from lmcheck.engine.shared_laws import laws_of
-from lmcheck.engine.slips import MOST_ENTRIES
 from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Inputs
+from lmcheck.inputs.specs import Fixed
 from lmcheck.runner import cases
 from lmcheck.runner.explanation import Explanation, explained
 from lmcheck.runner.passes import Passes
@@ -34,9 +34,6 @@ _OFFSET_TIER = (
 )
 _LESS_ACCURATE = (
     "a sound but less accurate algorithm could give this, such as one that keeps a sum in half precision"
-)
-_TOO_LARGE = (
-    f"the usual mistakes are not tried on over {MOST_ENTRIES:,} entries; smaller inputs may name the cause"
 )
 #: The most calls that a replay makes to reach a fault that depends on earlier ones.
 _MOST_REPEATS = 20_000
@@ -193,6 +190,7 @@ class Execution:
         for name, value in inputs.items():
             if isinstance(value, Opaque):
                 value = self.law.kind.inputs[name][value.place]
+                value = value.arrays if isinstance(value, Fixed) else value
             restored[name] = (
                 self._with_constants(value)
                 if name in ("call", "another") and isinstance(value, dict)
@@ -227,8 +225,7 @@ class Execution:
         if found.where:
             details.append(("where", found.where))
         details += _labelled("needs", [need.words for need in needs])
-        if found.too_large and not found.diagnosis:
-            details.append(("but", _TOO_LARGE))
+        details += [("but", reason) for reason in found.untried]
         if comparison.verdict == "warned":
             vague = self.probe.budget == "measured" or "cotangent" in trial.inputs
             details.append(("but", _LESS_ACCURATE if vague else _OFFSET_TIER))

@@ -1,6 +1,7 @@
 """What further experiments show about a failure: what it needs, where it is wrong, and why."""
 
 import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from lmcheck.core.memory import arrays_in, entries_in
 from lmcheck.core.precision import is_floating
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.function import Function
+from lmcheck.engine.slips import MOST_ENTRIES
 from lmcheck.engine.where import BUT_THE_FIRST, locate
 from lmcheck.inputs.drawing import largest_entry
 from lmcheck.inputs.source import Need
@@ -20,20 +22,23 @@ from lmcheck.runner.diagnosis import Passes, diagnose
 from lmcheck.runner.search import FIRST_PASS, Search, Trial, evaluate
 
 _SMALL_ENTRIES = 2000
+_TOO_LARGE = (
+    f"the usual mistakes are not tried on over {MOST_ENTRIES:,} entries; smaller inputs may name the cause"
+)
 
 
 @dataclass
 class Explanation:
     """`calls` is how many the subject had been through, if the failure depends on that.
 
-    `too_large` says that the usual mistakes were not tried.
+    `untried` says which known mistakes could not be tried, where no cause was found.
     """
 
     trial: Trial
     where: str | None = None
     diagnosis: str | None = None
     calls: int | None = None
-    too_large: bool = False
+    untried: Sequence[str] = ()
 
 
 def explained(search: Search, first: Trial, passes: Passes | None) -> Explanation:
@@ -63,8 +68,21 @@ def explained(search: Search, first: Trial, passes: Passes | None) -> Explanatio
         found.where = where or _where(search, search.probe, trial)
         trial.needs += _large_entries(search, trial)
     found.diagnosis = diagnose(search, trial, passes) or findings.likely
-    found.too_large = isinstance(search.probe, Function) and search.probe.is_too_large_to_fit(trial.calls)
+    if isinstance(search.probe, Function) and trial.calls and not found.diagnosis:
+        found.untried = list(_untried(search.probe, trial))
     return found
+
+
+def _untried(probe: Function, trial: Trial) -> Iterator[str]:
+    if probe.is_too_large_to_fit(trial.calls):
+        yield _TOO_LARGE
+    arguments = {name: value for name, value in trial.calls[-1].arguments.items() if name != "cotangent"}
+    for mistake in probe.kind.mistakes if probe.budget == "measured" else ():
+        try:
+            probe.mutant(mistake.variants[0]).invoke(arguments)
+        except Fault as fault:
+            if fault.cause.startswith("raised"):
+                yield f"the mistake {mistake.description!r} could not be tried: {fault}"
 
 
 def _findings(trial: Trial) -> Findings:
