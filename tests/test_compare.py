@@ -1,6 +1,7 @@
 """Any function against its own reference: `compare`, and a user's own `Kind`."""
 
 import copy
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,27 @@ def test_a_missing_gradient_counts_as_zero():
     assert failure(report).diagnosis == "the gradient for b is missing, or zero"
 
 
+def test_gradients_are_skipped_under_inference_mode_for_that_reason():
+    with torch.inference_mode():
+        answer, gradient = compare(torch.sin, torch.sin, (torch.randn(3),)).results
+    assert (answer.status, gradient.status) == ("passed", "skipped")
+    assert "inference_mode" in gradient.message
+
+
+def test_a_named_tuple_keeps_its_fields():
+    state = namedtuple("State", "h c")(torch.randn(3), torch.randn(3))
+    report = compare(lambda s: s.h * s.c.detach(), lambda s: s.h * s.c, (state,))
+    assert line(report, "in") == "the gradient for s[1]"
+
+
+def test_a_report_says_if_parameters_had_no_gradients_compared():
+    layer, x, words = torch.nn.Linear(3, 2), torch.randn(4, 3), "parameters were not compared"
+    assert words in str(compare(torch.nn.Sequential(layer), layer, (x,)))
+    assert words in str(compare(lambda x, f: f(x), lambda x, f: f(x), (x, layer)))
+    assert words not in str(compare(layer, layer, (x,)))
+    assert words not in str(compare(torch.nn.Tanh(), torch.tanh, (x,)))
+
+
 def test_a_jax_function_has_its_gradients_held_to_a_torch_reference():
     import jax
 
@@ -239,6 +261,7 @@ def test_it_says_when_only_the_masked_entries_are_wrong():
         (lambda x: x + np.random.default_rng().normal(), {"x": "n"}, {}, "does not repeat"),
         (lambda x: np.array(x.tolist()), {"x": "n"}, {}, "cannot be followed"),
         (lambda x: x, {"x": "n"}, {"array": "jax"}, "reference_array"),
+        (lambda x: torch.ones(1, requires_grad=True), {"x": "n"}, {}, "returned a torch tensor"),
     ],
 )
 def test_bad_input_gets_its_cause(reference, inputs, declared, words):

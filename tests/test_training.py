@@ -112,6 +112,13 @@ def test_a_trainer_that_drops_the_token_count_is_caught():
     assert "never divided" in result_of(step, "gradient_accumulation").diagnosis
 
 
+def test_a_right_model_is_not_failed_under_inference_mode():
+    model = tiny("llama", "cpu").model
+    with torch.inference_mode():
+        result = result_of(model, "gradient_accumulation")
+    assert (result.status, "inference_mode" in result.message) == ("skipped", True)
+
+
 def test_a_transformers_model_that_drops_an_input_is_caught():
     def dropping(name):
         model = tiny("llama", "cpu").model

@@ -1,6 +1,7 @@
 """Moving arrays to and from torch and JAX."""
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
@@ -12,7 +13,7 @@ import numpy as np
 from lmcheck.adapters import numpy_noise
 from lmcheck.adapters.extras import optional
 from lmcheck.adapters.libraries import faithfully
-from lmcheck.core.errors import NotDifferentiable, UsageError, one_line
+from lmcheck.core.errors import NotDifferentiable, Skip, UsageError, one_line
 from lmcheck.core.memory import raw_bytes
 from lmcheck.core.precision import Array, Precision
 from lmcheck.core.trees import leaves
@@ -59,6 +60,10 @@ def torch_device(name: str) -> Any:
 class _NumPy(Bridge):
     def running(self) -> AbstractContextManager[object]:
         return faithfully()
+
+    def require_autograd(self) -> None:
+        if (torch := sys.modules.get("torch")) is not None and torch.is_inference_mode_enabled():
+            raise Skip("lmcheck was called under torch.inference_mode, where nothing has a gradient")
 
     def traced(
         self, function: Callable[[Leaves], Any], arguments: Leaves, noise: Noise | None

@@ -49,6 +49,15 @@ def subject_for(function: Any, reference: Any, inputs: Any, declared: Mapping[st
     return subject if cast else replace(subject, dtypes=(_coarsest(subject.kind),))
 
 
+def has_unchecked_parameters(function: Any, reference: Any, inputs: Any) -> bool:
+    """Whether some module has parameters to train whose gradients are not compared."""
+    given = [*leaves(inputs).values()]
+    if not paired_modules.share_weights(function, reference):
+        given += [function, reference]
+    modules = [each for each in given if paired_modules.is_module(each) and hasattr(each, "parameters")]
+    return any(weight.requires_grad for module in modules for weight in module.parameters())
+
+
 def device_of(function: Any, inputs: Any) -> str | None:
     """Where the given tensors are, if that is not the CPU."""
     weights = list(function.parameters()) if paired_modules.is_module(function) else []
@@ -58,6 +67,8 @@ def device_of(function: Any, inputs: Any) -> str | None:
 
 def described(reference: Any, inputs: Any) -> dict[str, Any] | None:
     """None if some part cannot be found again. The arrays of a tuple are left to the case that holds them."""
+    if _holds_a_named_tuple(tuple(inputs) if isinstance(inputs, tuple) else inputs):
+        return None  # A case would hold it as a plain one.
     try:
         if isinstance(inputs, tuple):
             written = [{"given": True} if _holds_arrays(value) else _written(value) for value in inputs]
@@ -121,6 +132,12 @@ def _library(value: object) -> str | None:
 
 def _holds_arrays(value: object) -> bool:
     return any(map(_library, leaves(value).values()))
+
+
+def _holds_a_named_tuple(tree: object) -> bool:
+    if isinstance(tree, Mapping):
+        return any(map(_holds_a_named_tuple, tree.values()))
+    return isinstance(tree, list | tuple) and (hasattr(tree, "_make") or any(map(_holds_a_named_tuple, tree)))
 
 
 def _is_one_call(inputs: Mapping[str, Any]) -> bool:

@@ -34,11 +34,15 @@ def is_module(value: object) -> bool:
     return hasattr(value, "state_dict") and not isinstance(value, type)
 
 
+def share_weights(function: Any, reference: Any) -> bool:
+    return (
+        is_module(function) and is_module(reference) and _state(function).keys() == _state(reference).keys()
+    )
+
+
 def paired(function: Any, reference: Any, names: list[str], *, cast: bool) -> Pair:
     """Modules with the same keys get the reference's weights. Otherwise each keeps its own."""
-    if not (
-        is_module(function) and is_module(reference) and _state(function).keys() == _state(reference).keys()
-    ):
+    if not share_weights(function, reference):
         first, second = (
             _called(each, None, cast) if is_module(each) else each for each in (function, reference)
         )

@@ -82,7 +82,7 @@ def map_arrays(function: Callable[[Array], Any], tree: Any) -> Any:
         return {key: map_arrays(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         mapped = [map_arrays(function, value) for value in tree]
-        return mapped if isinstance(tree, list) else tuple(mapped)
+        return mapped if isinstance(tree, list) else getattr(tree, "_make", tuple)(mapped)
     return tree
 
 

@@ -20,12 +20,12 @@ def leaves(tree: object, path: str = "") -> dict[str, Any]:
 
 
 def with_leaves(tree: object, new: Mapping[str, object], path: str = "") -> Any:
-    """A copy of the tree in which the leaves at these paths are replaced."""
+    """A copy of the tree in which the leaves at these paths are replaced. A named tuple stays one."""
     if isinstance(tree, Mapping):
         return {key: with_leaves(branch, new, f"{path}[{key!r}]") for key, branch in tree.items()}
     if isinstance(tree, list | tuple):
         branches = [with_leaves(branch, new, f"{path}[{key}]") for key, branch in enumerate(tree)]
-        return branches if isinstance(tree, list) else tuple(branches)
+        return branches if isinstance(tree, list) else getattr(tree, "_make", tuple)(branches)
     return new.get(path, tree)
 
 

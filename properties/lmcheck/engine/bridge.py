@@ -81,6 +81,9 @@ class Bridge:
         """Surrounds any code of the subject, so that it runs compiled and at full precision."""
         return nullcontext()
 
+    def require_autograd(self) -> None:
+        """Raise Skip if the caller has ruled out torch's gradients."""
+
     def wait(self, answer: object) -> None:
         """Finish any work that is still queued on the device."""
 

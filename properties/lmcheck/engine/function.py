@@ -159,6 +159,8 @@ class Function(ArrayProbe):
             raise Skip('gradients need a subject with array="torch" or array="jax"')
         if self.budget == "measured" and self.subject.reference_array != "torch":
             raise Skip("a NumPy reference has no gradients; write it in torch to have them compared")
+        if "torch" in (self.subject.array, self.subject.reference_array):
+            self.bridge.require_autograd()
         for call in islice(self.plain_calls(), 8):
             try:
                 return self._require_gradients(call)

@@ -133,6 +133,10 @@ class Measuring:
     def _received(self, answer: Leaves) -> dict[str, Array]:
         arrays = {}
         for path, leaf in answer.items():
+            if getattr(leaf, "requires_grad", False) and not self.bridge.differentiates:
+                raise UsageError(
+                    f'The reference of {self.subject.name} returned a torch tensor. Declare array="torch".'
+                )
             arrays[path] = np.asarray(self.bridge.receive(leaf))
             if not (is_floating(arrays[path]) or arrays[path].dtype.kind in "iub"):
                 raise UsageError(

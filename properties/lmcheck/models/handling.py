@@ -174,6 +174,8 @@ class Handler(Probe):
             raise Skip(f"the model has no `{feature}`; add it to turn this law on")
         elif feature in _ARGUMENT_COUNTS and not _takes(self.member(feature), _ARGUMENT_COUNTS[feature]):
             raise Skip(f"the model's `{feature}` is not a method of {_ARGUMENT_COUNTS[feature]} arguments")
+        elif feature == "gradient":
+            self.bridge.require_autograd()
         elif feature == "with_dtype" and self.converted(self.other_dtype) is None:
             raise Skip(self.subject.memo["refusal"])
 
