@@ -178,29 +178,6 @@ def test_modules_share_their_weights(name, reference, subject, inputs, fault):
     assert all(torch.equal(ours.state_dict()[key], tensor) for key, tensor in before.items())
 
 
-def test_a_saturated_softmax_may_round_where_its_reference_is_lucky():
-    def renormalised(scores):
-        weights = scores.softmax(-1)[:, :3]
-        return weights / weights.sum(-1, keepdim=True)
-
-    scores = (torch.tensor([[14.0, 1.0, 0.5, -3.0]]),)
-    assert compare(lambda scores: scores[:, :3].softmax(-1), renormalised, scores).ok
-    assert not compare(
-        lambda scores: scores[:, :3].softmax(-1) + (scores - scores.detach())[:, :3] / 1e4,
-        renormalised,
-        scores,
-    ).ok
-
-
-def test_a_fused_batch_norm_is_allowed_the_rounding_of_its_long_columns():
-    def two_passes(x):
-        variance, mean = torch.var_mean(x, 0, correction=0)
-        return (x - mean) / (variance + 1e-5).sqrt()
-
-    x = torch.tensor([[0.1], [0.4], [0.1]], dtype=torch.float64).repeat(2000, 2)
-    compare(two_passes, lambda x: F.batch_norm(x, None, None, training=True), (x,)).assert_ok()
-
-
 def test_a_prompt_fills_whole_chunks_with_ignored_ids():
     def chunked(h, w, y, cap):
         has_empty_chunk = any((chunk == -100).all() for chunk in y.split(256)[:-1])

@@ -11,43 +11,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lmcheck.adapters.torch_operations import (
+    ABSOLUTE,
+    ARITHMETIC,
+    CASTS,
+    EXACT,
+    FUSED,
+    PRODUCTS,
+    SCATTERS,
+    SELECTIONS,
+    SOFTMAXES,
+    STEPS,
+    SUMS,
+    accumulating,
+    described,
+    entries_pooled,
+    floats_in,
+    roundoff,
+    terms_in_a_sum,
+    widened,
+)
 from lmcheck.engine.bridge import WORK_PER_OPERATION, CannotFollow, Noise, Trace
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-#: These only move or make values, and round nothing.
-_EXACT = _names("""
-    clone cat stack where masked_fill masked_select masked_scatter index index_select gather scatter embedding
-    flip roll tril triu repeat repeat_interleave constant_pad_nd neg abs relu maximum minimum clamp clamp_min
-    clamp_max hardtanh fill zero index_copy index_fill select_backward slice_backward diagonal_backward
-    select_scatter slice_scatter as_strided_scatter diag_embed _unsafe_view unsafe_split unsafe_split_with_sizes
-    _unsafe_index take nan_to_num copysign lift_fresh_copy _local_scalar_dense resize set empty empty_like
-    empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like
-    new_full scalar_tensor arange eye reflection_pad1d replication_pad1d im2col isnan isinf isneginf isposinf
-""")
-_CASTS = _names("_to_copy copy")
-_STEPS = _names("""
-    lt le gt ge eq ne sign sgn signbit floor ceil round trunc frac floor_divide remainder fmod heaviside
-    searchsorted bucketize threshold threshold_backward hardtanh_backward leaky_relu_backward
-""")
-_SELECTIONS = _names("argmax argmin topk sort argsort max min amax amin kthvalue median cummax cummin")
-_SUMS = _names("sum nansum mean cumsum trace")
-_SCATTERS = _names("index_add scatter_add index_put _index_put_impl embedding_dense_backward")
-_PRODUCTS = _names("mm bmm mv dot addmm baddbmm addmv addbmm convolution convolution_backward")
-#: One rounding each, so their arguments need no noise of their own.
-_ARITHMETIC = _names("add sub rsub mul div reciprocal sqrt rsqrt pow")
-#: Made of several steps, though torch lists them as pointwise.
-_FUSED = _names(
-    "gelu gelu_backward silu_backward mish mish_backward softplus softplus_backward lerp addcmul addcdiv"
-)
-#: Other algorithms, and hardware, get these to within a rounding of 1, however small the result.
-_ABSOLUTE = _names("""
-    tanh sigmoid erf erfc log log1p log2 expm1 sin cos softplus log_sigmoid_forward elu
-    binary_cross_entropy_with_logits _log_softmax logsumexp logaddexp
-""")
 _TABLE = 2**16 + 1
 
 
@@ -92,7 +77,7 @@ class _Watching(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.trace.work += WORK_PER_OPERATION
-        name, is_view = _described(op)
+        name, is_view = described(op)
         return self.viewed(op, args, kwargs or {}) if is_view else self.computed(op, name, args, kwargs or {})
 
     def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -100,7 +85,7 @@ class _Watching(TorchDispatchMode):  # type: ignore[misc]
 
     def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        self.trace.dtypes |= {str(tensor.dtype).removeprefix("torch.") for tensor in _floats(result)}
+        self.trace.dtypes |= {str(tensor.dtype).removeprefix("torch.") for tensor in floats_in(result)}
         return result
 
 
@@ -118,20 +103,20 @@ class _Float64(_Watching):
         if name == "_local_scalar_dense":
             self.trace.wrote_infinity |= bool(op(*args) == -math.inf)
         written = 1 if op._schema.is_mutable and "out" not in kwargs else 0
-        args = (*args[:written], *map(_widened, args[written:]))
+        args = (*args[:written], *map(widened, args[written:]))
         if name in ("_softmax", "_log_softmax"):
             args = (*args[:2], False)
         result = op(
-            *args, **{key: value if key == "out" else _widened(value) for key, value in kwargs.items()}
+            *args, **{key: value if key == "out" else widened(value) for key, value in kwargs.items()}
         )
         tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
         self.trace.work += max((tensor.numel() for tensor in tensors), default=0)
-        if name in _PRODUCTS and isinstance(result, torch.Tensor):
-            self.trace.work += result.numel() * _terms(name, args, result) // 16
+        if name in PRODUCTS and isinstance(result, torch.Tensor):
+            self.trace.work += result.numel() * terms_in_a_sum(name, args, result) // 16
         from_floats = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()
-        truncated = name in _CASTS and not result.is_floating_point()
+        truncated = name in CASTS and not result.is_floating_point()
         self.trace.stepped |= from_floats and (
-            name in _STEPS or name in _SELECTIONS or truncated or "rounding_mode" in kwargs
+            name in STEPS or name in SELECTIONS or truncated or "rounding_mode" in kwargs
         )
         self.trace.wrote_infinity |= any(isinstance(arg, float) and arg == -math.inf for arg in args)
         return result
@@ -145,30 +130,30 @@ class _Noisy(_Watching):
         self.extremes: list[tuple[Any, str]] = []
 
     def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name in _SELECTIONS or name == "eq":
+        if name in SELECTIONS or name == "eq":
             return self._selected(op, name, args, kwargs) if self.noise.nudged else op(*args, **kwargs)
-        accumulates = name in _SCATTERS and ("put" not in name or (len(args) > 3 and args[3]))
-        if name in _EXACT or name in _STEPS or (name in _SCATTERS and not accumulates):
+        accumulates = name in SCATTERS and ("put" not in name or (len(args) > 3 and args[3]))
+        if name in EXACT or name in STEPS or (name in SCATTERS and not accumulates):
             return op(*args, **kwargs)
-        if name in _SUMS or name in _PRODUCTS or accumulates:
+        if name in SUMS or name in PRODUCTS or accumulates:
             return self._summed(op, name, args, kwargs)
-        if name in _CASTS:
+        if name in CASTS:
             result, source = op(*args, **kwargs), args[name == "copy"]
-            if _floats(result) and _floats(source) and _roundoff(result.dtype) > _roundoff(source.dtype):
+            if floats_in(result) and floats_in(source) and roundoff(result.dtype) > roundoff(source.dtype):
                 self._round(result)
             return result
-        one_step = torch.Tag.pointwise in op.tags and name not in _FUSED and not self.noise.approximate
+        one_step = torch.Tag.pointwise in op.tags and name not in FUSED and not self.noise.approximate
         result = (
-            op(*args, **kwargs) if one_step or name in _ARITHMETIC else self._fused(op, name, args, kwargs)
+            op(*args, **kwargs) if one_step or name in ARITHMETIC else self._fused(op, name, args, kwargs)
         )
         if name == "_softmax_backward_data" and self.noise.approximate:
             self._swap_row_sums(result, *args[:3])
-        for tensor in _floats(result):
+        for tensor in floats_in(result):
             self._round(tensor)
         if isinstance(result, torch.Tensor) and result.is_complex():
             # Each part of a complex product is a sum of two terms, which may cancel.
-            (parts,) = _floats(result)
-            self._shift(parts, 2 * _roundoff(parts.dtype) * result.abs()[..., None])
+            (parts,) = floats_in(result)
+            self._shift(parts, 2 * roundoff(parts.dtype) * result.abs()[..., None])
         return result
 
     def moved_input(self, tensor: Any) -> Any:
@@ -176,7 +161,7 @@ class _Noisy(_Watching):
         if not (self.noise.keeps_ties and tensor.is_floating_point() and tensor.dtype.itemsize >= 4):
             return self.moved_within_float32(tensor)
         places = (tensor.float().contiguous().view(torch.int32).long() * 40_503 + self.place) % _TABLE
-        return tensor * (1 + 2 * _roundoff(tensor.dtype) * _table(tensor.device)[places].to(tensor.dtype))
+        return tensor * (1 + 2 * roundoff(tensor.dtype) * _table(tensor.device)[places].to(tensor.dtype))
 
     def moved_within_float32(self, tensor: Any) -> Any:
         """A copy, moved by a rounding if it is float32 or finer."""
@@ -186,20 +171,20 @@ class _Noisy(_Watching):
 
     def _summed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Each of these is linear in each tensor, so on their squares it gives the sum of the terms' squares."""
-        if not _floats(args) or args[0].is_complex():
+        if not floats_in(args) or args[0].is_complex():
             return self._fused(op, name, args, kwargs)
         squared = tree_map_only(
-            torch.Tensor, lambda t: _accumulating(t) ** 2 if t.is_floating_point() else t, args
+            torch.Tensor, lambda t: accumulating(t) ** 2 if t.is_floating_point() else t, args
         )
         scalars = {key: value**2 for key, value in kwargs.items() if key in ("alpha", "beta")}
         squares = op(*squared, **{k: v for k, v in kwargs.items() if k not in ("dtype", "out")} | scalars)
         result = op(*args, **kwargs)
-        for tensor, square in zip(_floats(result), _floats(squares), strict=True):
-            count = _terms(name, args, tensor)
+        for tensor, square in zip(floats_in(result), floats_in(squares), strict=True):
+            count = terms_in_a_sum(name, args, tensor)
             norm = (square / count if name == "mean" else square).sqrt_()
-            size = (norm + tensor.abs()).mul_(_roundoff(square.dtype) * math.sqrt(count))
-            if name in _PRODUCTS:
-                size.add_(norm, alpha=_roundoff(tensor.dtype))
+            size = (norm + tensor.abs()).mul_(roundoff(square.dtype) * math.sqrt(count))
+            if name in PRODUCTS:
+                size.add_(norm, alpha=roundoff(tensor.dtype))
             self._shift(tensor, size)
             self._round(tensor)
         return result
@@ -208,13 +193,13 @@ class _Noisy(_Watching):
         """Its inner steps run in at least float32, so it is run again on arguments moved by a rounding of that."""
 
         def moved(tensor: Any) -> Any:
-            return self.moved_within_float32(_accumulating(tensor)) if tensor.is_floating_point() else tensor
+            return self.moved_within_float32(accumulating(tensor)) if tensor.is_floating_point() else tensor
 
-        given = _floats(args)
+        given = floats_in(args)
         if not given or torch.Tag.nondeterministic_seeded in op.tags:
             return op(*args, **kwargs)
         inner_args = tree_map_only(torch.Tensor, moved, args)
-        first = _floats(inner_args)[0].clone()
+        first = floats_in(inner_args)[0].clone()
         result = op(*args, **kwargs)
         try:
             narrow = [torch.float16, torch.bfloat16]
@@ -224,27 +209,32 @@ class _Noisy(_Watching):
             )
         except RuntimeError:
             inner = result
-        for tensor, wide in zip(_floats(result), _floats(inner), strict=False):
+        for tensor, wide in zip(floats_in(result), floats_in(inner), strict=False):
             if tensor.shape == wide.shape and tensor.numel():
-                wide = _accumulating(wide).clone()
-                self._shift(wide, _roundoff(wide.dtype) * self._inner_error(op, name, args, first, wide))
+                wide = accumulating(wide).clone()
+                self._shift(wide, roundoff(wide.dtype) * self._inner_error(op, name, args, first, wide))
+                if name in SOFTMAXES and self.noise.approximate:
+                    self._round_the_normaliser(name, wide, first.logsumexp(args[1], keepdim=True))
                 tensor.copy_(wide)
         return result
 
+    def _round_the_normaliser(self, name: str, result: Any, logsumexp: Any) -> None:
+        """x − logsumexp(x) is right too. Its error is the same along a row, so no sum averages it away."""
+        error = torch.zeros_like(logsumexp)
+        self._shift(error, roundoff(error.dtype) * logsumexp.abs())
+        result.add_(error if "log" in name else error * result)
+
     def _inner_error(self, op: Any, name: str, args: Any, first: Any, result: Any) -> Any:
         """What a fused operation's own sums and differences add, in roundings of its accumulator."""
-        size, approximate = result.abs(), float(self.noise.approximate and name in _ABSOLUTE)
+        size, approximate = result.abs(), float(self.noise.approximate and name in ABSOLUTE)
         if torch.Tag.pointwise in op.tags:
             # GELU's 1 + erf cancels in its negative tail.
             return first.abs() if name.startswith("gelu") else size.new_full((), approximate)
-        if name in ("_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "logcumsumexp"):
+        if name in SOFTMAXES or name in ("logsumexp", "logcumsumexp"):
             axis = args[1] if isinstance(args[1], int) else args[1][0]
             summed = math.sqrt(first.shape[axis] if first.ndim else 1)
-            if "log" in name:
-                return size.new_full((), summed)
-            # exp(x − logsumexp) is right too, though it rounds the exponent at the size of the largest score.
-            return size * (summed + self.noise.approximate * first.amax(axis, keepdim=True).abs())
-        count = max(first.numel() // result.numel(), _pooled(name, args, first))
+            return size.new_full((), summed) if "log" in name else size * summed
+        count = max(first.numel() // result.numel(), entries_pooled(name, args, first))
         finite = size.nan_to_num(0, 0, 0)
         typical = finite.mean(-1, keepdim=True) if finite.ndim and "norm" in name else 0
         return math.sqrt(count) * (finite + typical) + approximate
@@ -254,7 +244,7 @@ class _Noisy(_Watching):
 
         Right algorithms often get that sum another way, as flash attention does.
         """
-        own = (_accumulating(g) * p).sum(axis, keepdim=True)
+        own = (accumulating(g) * p).sum(axis, keepdim=True)
         place, others = len(self.trace.row_sums), self.noise.row_sums
         self.trace.row_sums.append(own)
         if place < len(others) and others[place].shape == own.shape:
@@ -263,7 +253,7 @@ class _Noisy(_Watching):
     def _selected(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         """A selection looks at nudged values, which also breaks exact ties at random."""
         result = op(*args, **kwargs)
-        if not _floats(args[0]) or "out" in kwargs:
+        if not floats_in(args[0]) or "out" in kwargs:
             return result
         if name == "eq":
             return self._one_of_the_ties(args, result)
@@ -281,8 +271,8 @@ class _Noisy(_Watching):
         for extreme, which in self.extremes:
             for own, other in (args[:2], args[1::-1]):
                 if (
-                    _floats(other)
-                    and _floats(own)
+                    floats_in(other)
+                    and floats_in(own)
                     and own.data_ptr() == extreme.data_ptr()
                     and other.shape == equal.shape
                 ):
@@ -322,7 +312,7 @@ class _Noisy(_Watching):
 
     def _factors(self, tensor: Any) -> Any:
         wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-        return self._draws(tensor).to(wide).mul(2 * self.noise.size * _roundoff(tensor.dtype)).add_(1)
+        return self._draws(tensor).to(wide).mul(2 * self.noise.size * roundoff(tensor.dtype)).add_(1)
 
     def _draws(self, like: Any) -> Any:
         """Uniform on [−1, 1]. Slicing one table is many times quicker than drawing, and leaves torch's seed alone."""
@@ -339,61 +329,3 @@ def _table(device: torch.device) -> Any:
         2 * _TABLE, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
     )
     return (2 * draws - 1).to(device)
-
-
-@cache
-def _described(op: Any) -> tuple[str, bool]:
-    """An operation's name, the same for its in-place form, and whether it only makes a view."""
-    return op.overloadpacket.__name__.removesuffix("_"), bool(op.is_view) or torch.Tag.inplace_view in op.tags
-
-
-def _terms(name: str, args: Any, result: Any) -> int:
-    """How many terms go into one entry of a sum."""
-    given = _floats(args)
-    if name == "cumsum":
-        return int(args[0].shape[args[1]]) if args[0].ndim else 1
-    if name == "convolution":
-        return int(given[1][0].numel())
-    if name in _PRODUCTS and name != "convolution_backward":
-        return int(given[-2].shape[-1]) if len(given) > 1 else 1
-    largest = max((tensor.numel() for tensor in given), default=1)
-    rows = result.shape[0] if name in _SCATTERS and result.ndim else 1
-    return int(max(1, largest * rows // max(result.numel(), 1)))
-
-
-def _pooled(name: str, args: Any, first: Any) -> int:
-    """How many entries go into one statistic of a fused operation. Most take theirs along the last axis."""
-    if "batch_norm" in name and any(arg is True for arg in args):  # In training.
-        return int(first.numel() // first.shape[1])
-    if "group_norm" in name:
-        return int(first[0].numel() // args[-2])
-    return int(first.shape[-1]) if first.ndim else 1
-
-
-def _floats(tree: Any) -> list[Any]:
-    """The floating tensors among some results or arguments. A complex one counts as its two parts."""
-    found = [
-        leaf
-        for leaf in (tree if isinstance(tree, list | tuple) else [tree])
-        if isinstance(leaf, torch.Tensor)
-    ]
-    parts = [torch.view_as_real(leaf) if leaf.is_complex() and not leaf.is_conj() else leaf for leaf in found]
-    return [leaf for leaf in parts if leaf.is_floating_point()]
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        if value.is_complex():
-            return value.to(torch.complex128)
-        return value.double() if value.is_floating_point() else value
-    if isinstance(value, torch.dtype):
-        return torch.float64 if value.is_floating_point else torch.complex128 if value.is_complex else value
-    return type(value)(map(_widened, value)) if type(value) in (list, tuple) else value
-
-
-def _accumulating(tensor: Any) -> Any:
-    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
-
-
-def _roundoff(dtype: torch.dtype) -> float:
-    return float(torch.finfo(dtype).eps) / 2

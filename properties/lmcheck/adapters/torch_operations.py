@@ -1,0 +1,101 @@
+"""What sort of rounding each operation of torch does, and the tensors that it does it to."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: These only move or make values, and round nothing.
+EXACT = _names("""
+    clone cat stack where masked_fill masked_select masked_scatter index index_select gather scatter embedding
+    flip roll tril triu repeat repeat_interleave constant_pad_nd neg abs relu maximum minimum clamp clamp_min
+    clamp_max hardtanh fill zero index_copy index_fill select_backward slice_backward diagonal_backward
+    select_scatter slice_scatter as_strided_scatter diag_embed _unsafe_view unsafe_split unsafe_split_with_sizes
+    _unsafe_index take nan_to_num copysign lift_fresh_copy _local_scalar_dense resize set empty empty_like
+    empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like
+    new_full scalar_tensor arange eye reflection_pad1d replication_pad1d im2col isnan isinf isneginf isposinf
+""")
+CASTS = _names("_to_copy copy")
+STEPS = _names("""
+    lt le gt ge eq ne sign sgn signbit floor ceil round trunc frac floor_divide remainder fmod heaviside
+    searchsorted bucketize threshold threshold_backward hardtanh_backward leaky_relu_backward
+""")
+SELECTIONS = _names("argmax argmin topk sort argsort max min amax amin kthvalue median cummax cummin")
+SUMS = _names("sum nansum mean cumsum trace")
+SOFTMAXES = _names("_softmax _safe_softmax _log_softmax")
+SCATTERS = _names("index_add scatter_add index_put _index_put_impl embedding_dense_backward")
+PRODUCTS = _names("mm bmm mv dot addmm baddbmm addmv addbmm convolution convolution_backward")
+#: One rounding each, so their arguments need no noise of their own.
+ARITHMETIC = _names("add sub rsub mul div reciprocal sqrt rsqrt pow")
+#: Made of several steps, though torch lists them as pointwise.
+FUSED = _names(
+    "gelu gelu_backward silu_backward mish mish_backward softplus softplus_backward lerp addcmul addcdiv"
+)
+#: Other algorithms, and hardware, get these to within a rounding of 1, however small the result.
+ABSOLUTE = _names("""
+    tanh sigmoid erf erfc log log1p log2 expm1 sin cos softplus log_sigmoid_forward elu
+    binary_cross_entropy_with_logits _log_softmax logsumexp logaddexp
+""")
+
+
+@cache
+def described(op: Any) -> tuple[str, bool]:
+    """An operation's name, the same for its in-place form, and whether it only makes a view."""
+    return op.overloadpacket.__name__.removesuffix("_"), bool(op.is_view) or torch.Tag.inplace_view in op.tags
+
+
+def terms_in_a_sum(name: str, args: Any, result: Any) -> int:
+    """How many terms go into one entry of a sum."""
+    given = floats_in(args)
+    if name == "cumsum":
+        return int(args[0].shape[args[1]]) if args[0].ndim else 1
+    if name == "convolution":
+        return int(given[1][0].numel())
+    if name in PRODUCTS and name != "convolution_backward":
+        return int(given[-2].shape[-1]) if len(given) > 1 else 1
+    largest = max((tensor.numel() for tensor in given), default=1)
+    rows = result.shape[0] if name in SCATTERS and result.ndim else 1
+    return int(max(1, largest * rows // max(result.numel(), 1)))
+
+
+def entries_pooled(name: str, args: Any, first: Any) -> int:
+    """How many entries go into one statistic of a fused operation. Most take theirs along the last axis."""
+    if "batch_norm" in name and any(arg is True for arg in args):  # In training.
+        return int(first.numel() // first.shape[1])
+    if "group_norm" in name:
+        return int(first[0].numel() // args[-2])
+    return int(first.shape[-1]) if first.ndim else 1
+
+
+def floats_in(tree: Any) -> list[Any]:
+    """The floating tensors among some results or arguments. A complex one counts as its two parts."""
+    found = [
+        leaf
+        for leaf in (tree if isinstance(tree, list | tuple) else [tree])
+        if isinstance(leaf, torch.Tensor)
+    ]
+    parts = [torch.view_as_real(leaf) if leaf.is_complex() and not leaf.is_conj() else leaf for leaf in found]
+    return [leaf for leaf in parts if leaf.is_floating_point()]
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.is_complex():
+            return value.to(torch.complex128)
+        return value.double() if value.is_floating_point() else value
+    if isinstance(value, torch.dtype):
+        return torch.float64 if value.is_floating_point else torch.complex128 if value.is_complex else value
+    return type(value)(map(widened, value)) if type(value) in (list, tuple) else value
+
+
+def accumulating(tensor: Any) -> Any:
+    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    return float(torch.finfo(dtype).eps) / 2
