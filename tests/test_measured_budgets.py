@@ -35,6 +35,20 @@ def test_a_fused_batch_norm_is_allowed_the_rounding_of_its_long_columns():
     compare(two_passes, lambda x: F.batch_norm(x, None, None, training=True), (x,)).assert_ok()
 
 
+@pytest.mark.parametrize(("share", "ok"), [(1, True), (0.999, False)])
+def test_a_sink_may_be_applied_as_a_sigmoid(share, ok):
+    def with_a_column(scores, sink):
+        return torch.cat([scores, sink], -1).softmax(-1)[:, :-1]
+
+    def with_a_sigmoid(scores, sink):
+        sink = share * sink + (1 - share) * sink.detach()
+        return scores.softmax(-1) * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sink)
+
+    saturated = compare(with_a_sigmoid, with_a_column, (40 + torch.randn(3, 5), torch.randn(3, 1)))
+    ordinary = compare(with_a_sigmoid, with_a_column, (torch.randn(3, 5), torch.randn(3, 1)))
+    assert (saturated.ok, ordinary.ok) == (True, ok)
+
+
 def by_logsumexp(z):
     return z - z.logsumexp(-1, keepdim=True)
 

@@ -148,6 +148,7 @@ class _Noisy(_Watching):
         )
         if name == "_softmax_backward_data" and self.noise.approximate:
             self._swap_row_sums(result, *args[:3])
+            self._round_the_complement(result, *args[:3])
         for tensor in floats_in(result):
             self._round(tensor)
         if isinstance(result, torch.Tensor) and result.is_complex():
@@ -249,6 +250,11 @@ class _Noisy(_Watching):
         self.trace.row_sums.append(own)
         if place < len(others) and others[place].shape == own.shape:
             result.add_(p * (own - others[place]).nan_to_num(0, 0, 0))
+
+    def _round_the_complement(self, result: Any, g: Any, p: Any, axis: int) -> None:
+        """A backward pass may find a small p as 1 less the others, as a sigmoid's does, to a rounding of 1."""
+        mean = (accumulating(g) * p).sum(axis, keepdim=True)
+        self._shift(result, roundoff(mean.dtype) * (g - mean).abs() * (p > 0))
 
     def _selected(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         """A selection looks at nudged values, which also breaks exact ties at random."""
