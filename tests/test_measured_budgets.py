@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lmcheck import compare
+from lmcheck import Mask, compare
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,23 @@ def test_a_sink_may_be_applied_as_a_sigmoid(share, ok):
     saturated = compare(with_a_sigmoid, with_a_column, (40 + torch.randn(3, 5), torch.randn(3, 1)))
     ordinary = compare(with_a_sigmoid, with_a_column, (torch.randn(3, 5), torch.randn(3, 1)))
     assert (saturated.ok, ordinary.ok) == (True, ok)
+
+
+@pytest.mark.parametrize("tile", [16, 256])
+@pytest.mark.parametrize(("empty", "ok"), [(-torch.inf, True), (0.0, False)])
+def test_a_wholly_masked_tile_meets_very_low_scores(tile, empty, ok):
+    def plain(scores, mask):
+        return scores.masked_fill(~mask, -torch.inf).logsumexp(-1)
+
+    def tiled(scores, mask):
+        scores = scores.masked_fill(~mask, -torch.inf)
+        tops = torch.stack([part.amax(-1) for part in scores.split(tile, -1)])
+        top = tops.nan_to_num(neginf=empty).amax(0)
+        return top + (scores - top[:, None]).exp().sum(-1).log()
+
+    inputs = {"scores": "b s", "mask": Mask("b s")}
+    declared = {"array": "torch", "dtypes": ["float32"], "laws": "matches_reference", "max_examples": 1}
+    assert compare(tiled, plain, inputs, **declared).ok == ok
 
 
 def by_logsumexp(z):

@@ -11,7 +11,7 @@ from lmcheck.inputs.drawing import HIDDEN, IGNORED, PROMPT, REDRAWN, SHARED
 from lmcheck.inputs.plan import VOCABULARIES, Plan
 from lmcheck.inputs.recipe import Recipe
 from lmcheck.inputs.space import Space
-from lmcheck.inputs.specs import Floats, Ids, Tensor
+from lmcheck.inputs.specs import Floats, Ids, Mask, Tensor
 
 #: Not every tile is a power of two, so 193 is one past those of 24, 48, 96 and 192.
 _EDGES = (1, 2, 8, 16, 17, 33, 64, 65, 127, 128, 129, 193, 257, 513, 1025, 2049, 4097, VOCABULARIES[0])
@@ -145,7 +145,13 @@ def _values(space: Space, base: Plan) -> Iterator[Plan]:
     if any(math.isfinite(bound) for name in space.floats for bound in _bounds(space.tensors[name])):
         yield together.valued(scale=0.0)
     if HIDDEN in space.modes:  # Scores so low that a finite mask outweighs them, with no other to hide it.
-        yield together.valued(scale=300).set(**{HIDDEN: "all_but_one"})
+        lone = together.valued(scale=300).set(**{HIDDEN: "all_but_one"})
+        yield lone
+        # The same with wholly masked tiles, whose maximum of 0 would outweigh them too.
+        masks = [tensor for tensor in space.tensors.values() if isinstance(tensor, Mask)]
+        for name in dict.fromkeys(name for mask in masks for name in mask.dimensions[-1:]):
+            sizes = (_affordable(space, lone.sized(**{name: size})) for size in (513, 129))
+            yield from next(filter(None, sizes), [])
 
 
 def _bounds(tensor: Tensor) -> tuple[float, ...]:
