@@ -204,6 +204,7 @@ def test_modules_take_a_tuple_and_may_keep_running_statistics():
     ("wrong", "words"),
     [
         (lambda x: 2.02 * x, "the exact one times 1.01"),
+        (lambda x: 1e-20 * x**3, "near zero, in every entry"),
         (lambda x: 2 * x.flip(0), "the right values in the wrong places"),
         (lambda x: torch.cat([2 * x[:1], x[1:] + 9]), "in every row but the first"),
         (

@@ -91,6 +91,8 @@ def _factor(calls: Sequence[Call]) -> str | None:
     doubt = np.median(allowed[clear] / np.abs(exact[clear]))
     slack = (1 + abs(factor)) * (allowed + doubt * np.abs(exact))
     if abs(factor - 1) > 4 * doubt and (distance(got, factor * exact) <= slack).all():
+        if abs(factor) <= 4 * doubt:  # Any factor this small would fit.
+            return "near zero, in every entry"
         digits = int(np.clip(3 - np.log10(abs(factor - 1)), 4, 15))
         return f"the exact one times {number(factor, digits)}, in every entry"
     shift, doubt = np.median(got[clear] - exact[clear]), np.median(allowed[clear])
