@@ -18,9 +18,9 @@ from lmref.models import Alphabet
 from lmref.neural import ElmanRNN, FixedWindow
 
 
-def _own(kind: str, **declared: Any) -> Any:
+def _own(kind: str, *words: str, **declared: Any) -> Any:
     function = partial(getattr(lmref, kind), **declared)
-    name = "_".join([f"lmref.{kind}", *map(str, declared.values())])
+    name = "_".join([f"lmref.{kind}", *(words or map(str, declared.values()))])
     if (gradient := KINDS[kind].gradient) is not None:
         rules = KINDS[kind].declarations.items()
         defaults = {key: rule.default for key, rule in rules if not rule.narrows}
@@ -33,6 +33,12 @@ def _backward(gradient: Callable[..., Gradients], cotangent: Array, **arguments:
     wide = cast(arguments | {"c": cotangent}, np.float64)
     found = gradient(precision_of(cotangent), **wide)
     return {name: each.value.astype(cotangent.dtype) for name, each in found.items()}
+
+
+def _scaled_rotary(name: str, rope_type: str, context: int, **more: Any) -> Any:
+    """mpmath is given two pairs. Each context puts the second in the band that is only partly slowed."""
+    scaling = {"rope_type": rope_type, "factor": 8.0, "original_max_position_embeddings": context, **more}
+    return _own("rotary", name, scaling=scaling)
 
 
 def _ngram(smoothing: str, **declared: Any) -> Any:
@@ -54,6 +60,11 @@ attention, rotary, glu = map(_own, ("attention", "rotary", "glu"))
 linear_cross_entropy, token_log_probs = map(_own, ("linear_cross_entropy", "token_log_probs"))
 repetition_penalty = _own("repetition_penalty")
 interleaved_rotary = _own("rotary", pairs="interleaved", fraction=0.5)
+llama3_rotary = _scaled_rotary("llama3", "llama3", 1024, low_freq_factor=1.0, high_freq_factor=4.0)
+yarn_rotary = _scaled_rotary("yarn", "yarn", 4096)
+untruncated_yarn = _scaled_rotary(
+    "yarn_untruncated", "yarn", 4096, truncate=False, mscale=0.7, mscale_all_dim=1.3
+)
 geglu, tanh_geglu = _own("glu", activation="gelu"), _own("glu", activation="gelu_tanh")
 rnn = _own("rnn")
 truncated_rnn = _own("rnn", activation="sigmoid", truncate=3)
