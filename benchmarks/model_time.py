@@ -1,10 +1,10 @@
-"""The CPU time and memory of checking transformers models, and the share of that time spent inside them."""
+"""The time and memory of checking transformers models, and the share of the CPU time spent inside them."""
 
 import argparse
 import resource
 import sys
 from contextlib import contextmanager
-from time import process_time
+from time import perf_counter, process_time
 
 from common import row, table
 
@@ -27,7 +27,7 @@ class Stopwatch(Monitor):
 def measure(target):
     settings, stopwatch, results, start = Settings(), Stopwatch(), [], process_time()
     tasks = plan([(target, None, {})], settings)
-    loaded = process_time()
+    loaded, clock = process_time(), perf_counter()
     for task, subject in tasks:
         began = process_time()
         results.append(execute(task, subject, settings, stopwatch))
@@ -37,13 +37,21 @@ def measure(target):
     report_of(results, settings).assert_ok()
     checking, peak = process_time() - loaded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     inside = stopwatch.inside / checking
-    return target, f"{loaded - start:.0f} s", f"{checking:.0f} s", f"{inside:.0%}", f"{peak:.1f} GiB"
+    times = (loaded - start, checking, perf_counter() - clock)
+    return target, *(f"{seconds:.0f} s" for seconds in times), f"{inside:.0%}", f"{peak:.1f} GiB"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", default=["hf-tiny:llama", "hf:distilbert/distilgpt2"])
     rows = [measure(target) for target in parser.parse_args().targets]
-    table("target", "loading", "checking", "of which inside the model", "peak memory so far")
+    table(
+        "target",
+        "loading, CPU",
+        "checking, CPU",
+        "checking, elapsed",
+        "inside the model",
+        "peak memory so far",
+    )
     for cells in rows:
         row(*cells)
