@@ -85,6 +85,42 @@ def test_a_gradient_that_says_nothing_does_not_pass(spoil, words):
     assert (result.status, words in result.message) == ("failed", True)
 
 
+class Rounded(Convolutional):
+    """Logits near −offset, as GPT-2 has. A split batch's gradient is off by a share, and there is no float64."""
+
+    with_dtype = None
+
+    def __init__(self, offset, share, once=False):
+        super().__init__()
+        self.offset, self.share, self.once, self.first = offset, share, once, None
+
+    def logits(self, ids):
+        return super().logits(ids) - np.float32(self.offset)
+
+    def gradient(self, ids, mask, micro_batches):
+        found = super().gradient(ids, mask, micro_batches)
+        if micro_batches == 1:
+            return found
+        self.first = self.first or ids.tobytes()
+        off = 0 if self.once and ids.tobytes() != self.first else self.share
+        return {name: value * np.float32(1 + off) for name, value in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "status"),
+    [
+        (Rounded(100, 5e-4), "passed"),
+        (Rounded(0, 5e-4), "inconclusive"),
+        (Rounded(900, 2e-3), "inconclusive"),
+        (Rounded(0, 2e-3, once=True), "passed"),
+        (Rounded(0, 0.1, once=True), "inconclusive"),
+        (Rounded(900, 0.1), "failed"),
+    ],
+)
+def test_a_small_gap_passes_if_large_logits_explain_it_or_other_ids_lose_it(model, status):
+    assert result_of(model, "gradient_accumulation").status == status
+
+
 def test_a_failure_of_a_gradient_replays_and_makes_a_script(cli, python, write):
     result = result_of(f"{EXAMPLES / 'training_loop.py'}:usual", "gradient_accumulation")
     script = cli("replay", result.case, "--script").stdout

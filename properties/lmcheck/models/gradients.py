@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +17,18 @@ from lmcheck.models.batches import Batch, arrays
 from lmcheck.models.capabilities import Trains, can
 from lmcheck.models.findings import others
 from lmcheck.models.guarded import Guarded, abridged
-from lmcheck.models.probe import Model, Path, call_source
+from lmcheck.models.probe import PLAIN_UNITS, Model, Path, call_source
 
 Gradient = Mapping[str, Array]
 #: As shares of a gradient: a gap that is always rounding in float32, and one that mixed precision stays under.
 PLAIN, DAMNING = 2.0**-13, 2.0**-6
+#: Large logits raise the first of them, up to this.
+_MOST_PLAIN = 2.0**-10
 #: The same two in a half precision that cannot be upcast, in units of its epsilon.
 _HALF_PLAIN, _HALF_DAMNING = 8, 24
 #: Some gradients are exactly zero, as that of a key's bias is, so each is measured against at least this share of all.
 _LEAST_SHARE = 0.01
+_USUAL = Batch((8, 8), 1)
 
 
 class Gap(NamedTuple):
@@ -88,9 +92,11 @@ def gap_between(model: Model, a: Gradient, b: Gradient, precision: Precision = F
 def _rule(
     model: Model, gap: float, precision: Precision, ours: Path, reference: Path
 ) -> tuple[Verdict, float, str]:
-    plain, damning = PLAIN, DAMNING
-    if precision.u > FLOAT32.u:
+    half = precision.u > FLOAT32.u
+    if half:
         plain, damning = _HALF_PLAIN * 2 * precision.u, _HALF_DAMNING * 2 * precision.u
+    else:
+        plain, damning = _plain_share(model), DAMNING
     if gap <= plain or np.isinf(gap):
         return "passed" if gap <= plain else "failed", plain, f"in {precision.name}"
     higher = _gap_in_float64(model, ours, reference) if model.precision is FLOAT32 else None
@@ -100,11 +106,26 @@ def _rule(
         plain = damning = max(plain, tolerance)
         if gap <= plain:
             return "passed", plain, "the declared tolerance"
-    if gap > damning and _recurs(model, ours, reference, precision, damning):
+    if gap > damning and _gap_on_other_ids(model, ours, reference, precision) > damning / 4:
         return "failed", damning, f"at most, in {precision.name}"
     if higher is not None:
         return "passed", damning, "the gap goes in float64"
+    if gap <= damning and not half and _gap_on_other_ids(model, ours, reference, precision) <= plain:
+        return "passed", damning, "the gap goes on other ids"
     return "inconclusive", plain, "at least; with_dtype, dtype or tolerance on the model would settle it"
+
+
+def _plain_share(model: Model) -> float:
+    """A gap in the scores moves the probabilities, and so the gradient, by that share. It grows with the logits."""
+    if model.precision is not FLOAT32:
+        return PLAIN
+    memo = model.subject.memo
+    if "usual logit" not in memo:
+        guarded = Guarded(model.lent, model, recorded=False)
+        with suppress(Fault):  # The laws of the scores report it.
+            paths.full_pass(guarded, arrays(model, _USUAL)["ids"][0])
+        memo["usual logit"] = guarded.size
+    return float(np.clip(PLAIN_UNITS * 2 * FLOAT32.u * memo["usual logit"], PLAIN, _MOST_PLAIN))
 
 
 def _gap_in_float64(model: Model, ours: Path, reference: Path) -> float | None:
@@ -118,7 +139,7 @@ def _gap_in_float64(model: Model, ours: Path, reference: Path) -> float | None:
     return gap_between(model, a, b).share
 
 
-def _recurs(model: Model, ours: Path, reference: Path, precision: Precision, least: float) -> bool:
+def _gap_on_other_ids(model: Model, ours: Path, reference: Path, precision: Precision) -> float:
     """Rounding can tip a ReLU or a router, which moves a gradient far. That does not happen twice running.
 
     A row's first id is never a target, and all that follows depends on it.
@@ -129,7 +150,7 @@ def _recurs(model: Model, ours: Path, reference: Path, precision: Precision, lea
         route.function(Guarded(model.lent, model), nudged, *route.arguments[1:])
         for route in (ours, reference)
     )
-    return gap_between(model, a, b, precision).share > least / 4
+    return gap_between(model, a, b, precision).share
 
 
 def _usual_lengths(model: Model) -> dict[str, float]:
@@ -137,7 +158,7 @@ def _usual_lengths(model: Model) -> dict[str, float]:
     if "usual gradient" not in memo:
         if model.native.vocab_size == 1:
             raise OutOfDomain
-        ids, mask = arrays(model, Batch((8, 8), 1)).values()
+        ids, mask = arrays(model, _USUAL).values()
         gradient = paths.accumulated(Guarded(model.lent, model), ids, mask, 1)
         lengths = {name: _length(value) for name, value in gradient.items()}
         if not any(lengths.values()):  # Zeros obey every invariance.
