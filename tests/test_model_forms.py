@@ -142,6 +142,14 @@ def test_gradients_that_will_not_fit_are_skipped(monkeypatch):
     assert (result.status, "comparing gradients needs" in result.message) == ("skipped", True)
 
 
+def test_float64_gradients_that_will_not_fit_are_not_tried(monkeypatch):
+    model = tiny("llama", "cpu")
+    assert model.with_dtype("float64").gradient is not None
+    monkeypatch.setattr(room, "free_bytes", lambda device: 30 * model.model.num_parameters())
+    assert model.with_dtype("float64").gradient is None
+    assert "gradient" not in model.unsupported
+
+
 def test_a_live_model_is_left_as_it_was_found():
     model = tiny("gpt2", "cpu").model.train()
     model.transformer.h[0].eval()

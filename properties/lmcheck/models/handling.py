@@ -176,6 +176,8 @@ class Handler(Probe):
             raise Skip(f"the model's `{feature}` is not a method of {_ARGUMENT_COUNTS[feature]} arguments")
         elif feature == "gradient":
             self.bridge.require_autograd()
+            if self.costly and not self.upcast:
+                self._drop_copies()  # The gradients need the room.
         elif feature == "with_dtype" and self.converted(self.other_dtype) is None:
             raise Skip(self.subject.memo["refusal"])
 

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -125,6 +125,13 @@ class CausalModel(Wrapped):
             torch.multinomial(scores[0].softmax(-1), n, replacement=True, generator=generator)
         )
 
+    def with_dtype(self, name: str) -> Self:
+        other = super().with_dtype(name)
+        other.unsupported = dict(self.unsupported)
+        if name == "float64":  # Its gradients are twice the size of those that were allowed for.
+            other._require_room_for_gradients(8)
+        return other
+
     def _loss(self, ids: Any, mask: Any, **inputs: Any) -> Any:
         labels = np.where(mask == 1, ids, -100)
         if not shifts_labels(self.config):
@@ -164,12 +171,15 @@ class CausalModel(Wrapped):
             self.lacks(reason, "micro_batches")
         if not checkpointed_layers(self.model):
             self.lacks("this architecture has no gradient checkpointing", "checkpointing")
-        # The laws hold up to five gradients in float32, beside any upcast copy of the model.
+        self._require_room_for_gradients(4)
+
+    def _require_room_for_gradients(self, itemsize: int) -> None:
+        """The laws hold up to five gradients, beside any upcast copy of the model."""
         numbers = 5 * sum(tensor.numel() for tensor in trained_parameters(self.model).values())
         if self.model.dtype.itemsize < 4:
             numbers += parameter_count(self.model)
         try:
-            check_room(4 * numbers, self.device, "comparing gradients")
+            check_room(itemsize * numbers, self.device, "comparing gradients")
         except MemoryError as error:
             self.lacks(str(error), "gradient")
 

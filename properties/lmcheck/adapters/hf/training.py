@@ -42,15 +42,20 @@ def summed_gradient(model: Any, losses: Iterable[Callable[[], Any]]) -> dict[str
         for tensor in parameters.values():
             tensor.requires_grad_().grad = None  # A reversible layer writes to .grad on its own.
         for loss in losses:
-            with torch.enable_grad():
-                gradients = torch.autograd.grad(loss(), list(parameters.values()), allow_unused=True)
-            for name, gradient in zip(parameters, gradients, strict=True):
-                if gradient is not None:
-                    total[name] = total[name] + gradient if name in total else gradient
+            _add_gradient(total, loss, parameters)
     finally:
         for tensor, trained, gradient in before:
             tensor.requires_grad_(trained).grad = gradient
     return Unshared({name: torch_to_numpy(gradient) for name, gradient in total.items()})
+
+
+def _add_gradient(total: dict[str, Any], loss: Callable[[], Any], parameters: dict[str, Any]) -> None:
+    """Returning frees this gradient before the next is made."""
+    with torch.enable_grad():
+        gradients = torch.autograd.grad(loss(), list(parameters.values()), allow_unused=True)
+    for name, gradient in zip(parameters, gradients, strict=True):
+        if gradient is not None:  # Two parameters may share one tensor, so none is added to in place.
+            total[name] = total[name] + gradient if name in total else gradient
 
 
 @contextmanager
