@@ -1,11 +1,14 @@
-"""A costly model's plain passes are shared between laws, which must hide no fault and blame no sound path."""
+"""A costly model's forward passes are shared between laws, which must hide no fault and blame no sound path."""
 
+import weakref
 from collections import Counter
 
 import numpy as np
+import pytest
 
 import lmcheck
 from lmcheck.models import remembered
+from zoo.trainers import Convolutional
 
 TABLE = np.random.default_rng(0).standard_normal((50, 50))
 
@@ -40,8 +43,59 @@ def test_each_plain_pass_runs_once():
     costly, cheap = Bigram(), Bigram()
     cheap.costly = False
     for model in (costly, cheap):
-        assert {r.status for r in results(model, "causal", "prefix_consistent", "cache")} == {"passed"}
+        found = results(model, "scores_are_valid", "causal", "prefix_consistent", "cache")
+        assert {r.status for r in found} == {"passed"}
     assert most_repeats(costly) == 1 < most_repeats(cheap)
+
+
+@pytest.mark.parametrize(("pads_matter", "status"), [(False, "passed"), (True, "failed")])
+def test_a_variant_is_held_to_the_batches_that_the_law_of_padding_ran(pads_matter, status):
+    class Variant(Bigram):
+        def batch_logits(self, ids, mask):
+            return TABLE[ids] * (1 + pads_matter * (not mask.all()))
+
+    class Own(Bigram):
+        def batch_logits(self, ids, mask):
+            self.asked[(*ids.flat, *mask.flat, "batch")] += ids.shape[1] == self.max_length
+            return TABLE[ids]
+
+        def variants(self):
+            return {"other": Variant()}
+
+    model = Own()
+    assert [r.status for r in results(model, "padding", "variants")] == ["passed", status]
+    assert max(count for key, count in model.asked.items() if "batch" in key) == 1
+
+
+def test_a_nan_in_one_call_is_not_remembered_as_the_answer():
+    class Glitches(Bigram):
+        def logits(self, ids):
+            rows = super().logits(ids)
+            return rows * np.nan if len(ids) == 9 and self.asked[tuple(ids)] == 1 else rows
+
+    costly, cheap = Glitches(), Glitches()
+    cheap.costly = False
+    (ours,), (usual,) = results(costly, "scores_are_valid"), results(cheap, "scores_are_valid")
+    assert ours.status == "failed"
+    assert ours.message.splitlines()[-1] == usual.message.splitlines()[-1]
+
+
+def test_the_float64_copy_makes_way_for_the_gradients():
+    copies, held = weakref.WeakSet(), []
+
+    class Large(Convolutional):
+        costly = True
+
+        def with_dtype(self, name):
+            copies.add(other := super().with_dtype(name))
+            return other
+
+        def gradient(self, ids, mask, micro_batches):
+            held.append(len(copies))
+            return super().gradient(ids, mask, micro_batches)
+
+    assert {r.status for r in results(Large(), "precisions_agree", "gradient_padding")} == {"passed"}
+    assert set(held) == {0}
 
 
 def test_the_law_of_repeating_calls_again():
@@ -97,9 +151,9 @@ def test_a_model_may_reuse_its_output_buffer():
 def test_the_pass_used_longest_ago_makes_room(monkeypatch):
     monkeypatch.setattr(remembered, "_MOST_BYTES", 2 * TABLE[:1].nbytes)
     kept, (a, b, c) = remembered.Remembered(), np.arange(3)[:, None]
-    kept.add(a, TABLE[a])
-    kept.add(b, TABLE[b])
+    kept.add(TABLE[a], a)
+    kept.add(TABLE[b], b)
     kept.get(a)
-    kept.add(c, TABLE[c])
-    kept.add(np.arange(3), TABLE[:3])
+    kept.add(TABLE[c], c)
+    kept.add(TABLE[:3], np.arange(3))
     assert [kept.get(ids) is not None for ids in (a, b, c, np.arange(3))] == [True, False, True, False]

@@ -34,10 +34,11 @@ def batches(*, split: bool, padded: bool = False) -> Given:
                 raise OutOfDomain
             return inputs | {"micro_batches": batch.micro_batches} if split else inputs
 
-        # Each gradient of a costly model is as large as the model, so it gets two small batches.
+        # Each gradient of a costly model is as large as the model, so it gets one small batch.
+        # A second is only there to split in another way.
         if model.costly:
             fixed = [Batch((3, 7), 2, 2, True, model.seed), Batch((2, 6, 4), 3, 0, False, model.seed)]
-            return Source(None, fixed, build, _simpler, _reseeded)
+            return Source(None, fixed if split else fixed[:1], build, _simpler, _reseeded)
         share = 0.0 if model.member("slow_to_call") else 0.1  # The runner always draws two.
         return Source(_drawn(), _boundaries(model), build, _simpler, _reseeded, share=share)
 

@@ -35,7 +35,7 @@ _MEMBERS = (
 class Guarded:
     """`size` is the largest score seen, `precision` the coarsest dtype, and `made` the calls in words.
 
-    With `remembered`, `logits` is not called again on the same ids.
+    With `remembered`, `logits` and `batch_logits` are not called again on the same arguments.
     """
 
     def __init__(
@@ -74,10 +74,11 @@ class Guarded:
         shown += [f"{key}={value}" for key, value in keywords.items()]
         self.made.append(f"{self._prefix}{name}({', '.join(shown)})")
         copies: list[Any] = [a.copy() if isinstance(a, np.ndarray | list) else a for a in given]
-        remembered = self._remembered if name == "logits" else None
-        answer: Any = remembered.get(given[0]) if remembered else None
-        if answer is None:
-            answer = self._probe.guarded(lambda: member(*state, *copies, **keywords))
+        remembered = self._remembered if name in ("logits", "batch_logits") else None
+        if remembered and (known := remembered.get(*given)) is not None:
+            self._note(name, known)
+            return known if name == "logits" else _padded(known, given[1])
+        answer = self._probe.guarded(lambda: member(*state, *copies, **keywords))
         if not all(identical(a, b) for a, b in zip(given, copies, strict=True) if isinstance(a, np.ndarray)):
             raise Fault(f"{name} changed its argument", "changed")
         if name == "gradient":
@@ -85,14 +86,17 @@ class Guarded:
         if state and not (isinstance(answer, tuple | list) and len(answer) == 2):
             raise Fault(f"{name} returned a {type(answer).__name__}, not a pair (scores, state)", "shape")
         output = self._probe.numbers(answer[0] if state else answer, self._shape(name, given))
-        if remembered:
-            remembered.add(given[0], output)
         real = output[given[1] == 1] if name.startswith("batch") else output
-        if name != "sample":
-            self._measure(real)
-        if self._recorded:
-            self._probe.calls.append(Call({}, real, code=name))
+        if remembered:
+            remembered.add(real, *given)
+        self._note(name, real)
         return (output, answer[1]) if state else output
+
+    def _note(self, name: str, answer: Array) -> None:
+        if name != "sample":
+            self._measure(answer)
+        if self._recorded:
+            self._probe.calls.append(Call({}, answer, code=name))
 
     def _gradient(self, answer: Any) -> dict[str, Array]:
         """A parameter whose gradient is None is left out, and so counts as zero."""
@@ -139,6 +143,13 @@ class Guarded:
 
 def abridged(calls: list[str]) -> str:
     return "; ".join(calls if len(calls) <= 5 else [*calls[:3], f"… {len(calls) - 4} more …", calls[-1]])
+
+
+def _padded(rows: Array, mask: Array) -> Array:
+    """The scores of the real ids, back in their places. Those of the pads are never read."""
+    scores = np.zeros((*mask.shape, rows.shape[-1]), rows.dtype)
+    scores[mask == 1] = rows
+    return scores
 
 
 def _listed(argument: Any) -> Any:

@@ -71,7 +71,9 @@ def plans(shape: Shape, data: Callable[[Model, Array, Array, Plan], Inputs], *, 
     def source(probe: Model) -> Source:
         maker = _Maker(probe, shape)
 
-        def build(plan: Plan) -> Inputs:
+        def build(plan: Plan | None) -> Inputs:
+            if plan is None:
+                raise OutOfDomain
             ids, mask = np.array(plan.ids, np.int64), np.array(plan.mask, np.int64)
             runs = [np.diff(chunk, prepend=0).clip(0).sum(1) for chunk in np.split(mask, plan.cuts, axis=1)]
             if not mask.any(1).all() or np.max(runs) > 1:  # Pads lie at the ends of a chunk.
@@ -79,7 +81,7 @@ def plans(shape: Shape, data: Callable[[Model, Array, Array, Plan], Inputs], *, 
             return data(probe, ids, mask, plan)
 
         lengths = st.integers(1, min(maker.longest, 24 if probe.costly else 80))
-        strategy = st.builds(maker.plan, lengths, seeds)
+        strategy = st.builds(maker.drawn, lengths, seeds)
         return Source(
             strategy,
             maker.boundaries(),
@@ -119,6 +121,8 @@ class _Maker:
             yield from (
                 replace(whole, cuts=cuts) for size in range(4) for cuts in combinations((1, 2, 3), size)
             )
+            if costly:  # Every way to cut two or three ids has been the start of one of these.
+                lengths -= {2, 3}
         # Past the cap there is only the longest, which is there to pass a window.
         for length in sorted(n for n in lengths if 0 < n < min(longest, self.probe.length_cap + 1)):
             thorough = (5,) if costly else (3, 5) if self.slow else range(71)
@@ -163,6 +167,10 @@ class _Maker:
         ids = self._ids((rows or most if self.shape.batch else 1, length), seed, generator)
         cuts = self._cuts(length, seed, generator)
         return Plan.of(ids, self._mask(ids.shape, cuts, seed, generator), cuts, seed)
+
+    def drawn(self, length: int, seed: int) -> Plan | None:
+        """Hypothesis always starts with a single id, which a costly model has had among its boundaries."""
+        return None if length == 1 and self.probe.costly else self.plan(length, seed)
 
     def reseeded(self, plan: Plan, seed: int) -> Plan:
         if seed % 2:

@@ -67,8 +67,10 @@ cut_strings = plans(Shape(cuts="one"), _cut)
 def scores_are_valid(model: Model, ids: Array) -> Comparison:
     """No score is NaN or +inf, and every row leaves some symbol possible, in the model's own dtype."""
     route = path(paths.full_pass, ids)
-    rows = route(Guarded(model.native, model))
+    rows = route(Guarded(model.native, model, remembered=None if model.upcast else model.remembered))
     bad = _invalid(model, rows)
+    if bad.any():
+        model.forget()  # When the input is tried again, a fresh pass shows whether it fails every time.
     row = rows[bad.argmax()].astype(np.float64)
     words = f"the row at position {bad.argmax()} runs from {row.min()} to {row.max()}"
     return investigated(holds(~bad, words, _finite(model, route)), model, [ids])

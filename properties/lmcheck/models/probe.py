@@ -60,7 +60,7 @@ class Model(Handler):
         repeating a call is not `calibrated`, since a model that never repeats itself would look merely noisy.
         """
         shown = self.witness_of(ours, reference)
-        remembered = self._remembered if calibrated and self.costly else None
+        remembered = self.remembered if calibrated else None
         first, second = (Guarded(self.lent, self, remembered=remembered) for _ in range(2))
         try:
             b, a = reference(second), ours(first)
@@ -92,7 +92,7 @@ class Model(Handler):
         if verdict == "passed":
             return Comparison("passed", gap / allowed)
         # When the input is tried again, fresh passes show whether the gap came from an earlier call.
-        self._remembered.forget()
+        self.forget()
         row = int((gaps > allowed).argmax())
         where = f"position {row}" if places is None else places[row]
         found = "got {}, expected {}".format(*telling_apart(a, b)) if not a.ndim else f"first at {where}"
@@ -149,9 +149,12 @@ class Model(Handler):
         return bool(self.gaps(a, b, precision).max() <= units * 2 * precision.u * size)
 
     @property
-    def _remembered(self) -> Remembered:
-        remembered: Remembered = self.subject.memo.setdefault("plain passes", Remembered())
-        return remembered
+    def remembered(self) -> Remembered | None:
+        """The forward passes of the model whose logic is judged, if it is costly."""
+        return self.subject.memo.setdefault("forward passes", Remembered()) if self.costly else None
+
+    def forget(self) -> None:
+        self.subject.memo.pop("forward passes", None)
 
     def _rule(
         self, gap: float, unit: float, precision: Precision, terms: int, runs: tuple[tuple[Path, Array], ...]

@@ -74,7 +74,10 @@ def gradient_token_weighted(model: Model, ids: Array, mask: Array) -> Comparison
 def _few_batches(model: Model) -> Source:
     """Checkpointing does not depend on how the rows are split, so a few batches are enough."""
     source = batches(split=True)(model)
-    return replace(source, boundaries=list(source.boundaries)[::3], share=0)
+    few = list(source.boundaries)[::3]
+    if model.costly:
+        few = [replace(batch, micro_batches=1) for batch in few]
+    return replace(source, boundaries=few, share=0)
 
 
 @law(LM, given=_few_batches, needs=("gradient", "checkpointing"))
