@@ -112,12 +112,14 @@ class Rounded(Convolutional):
         (Rounded(100, 5e-4), "passed"),
         (Rounded(0, 5e-4), "inconclusive"),
         (Rounded(900, 2e-3), "inconclusive"),
-        (Rounded(0, 2e-3, once=True), "passed"),
+        (Rounded(100, 2e-3, once=True), "passed"),
+        (Rounded(100, 8e-3, once=True), "inconclusive"),
+        (Rounded(0, 3e-4, once=True), "inconclusive"),
         (Rounded(0, 0.1, once=True), "inconclusive"),
         (Rounded(900, 0.1), "failed"),
     ],
 )
-def test_a_small_gap_passes_if_large_logits_explain_it_or_other_ids_lose_it(model, status):
+def test_a_small_gap_passes_only_where_large_logits_explain_it(model, status):
     assert result_of(model, "gradient_accumulation").status == status
 
 

@@ -24,7 +24,9 @@ Gradient = Mapping[str, Array]
 PLAIN, DAMNING = 2.0**-13, 2.0**-6
 #: Large logits raise the first of them, up to this.
 _MOST_PLAIN = 2.0**-10
-#: The same two in a half precision that cannot be upcast, in units of its epsilon.
+#: With large logits, the odd batch rounds by up to this many times the raised limit.
+_STRAY = 4
+#: PLAIN and DAMNING in a half precision that cannot be upcast, in units of its epsilon.
 _HALF_PLAIN, _HALF_DAMNING = 8, 24
 #: Some gradients are exactly zero, as that of a key's bias is, so each is measured against at least this share of all.
 _LEAST_SHARE = 0.01
@@ -110,8 +112,9 @@ def _rule(
         return "failed", damning, f"at most, in {precision.name}"
     if higher is not None:
         return "passed", damning, "the gap goes in float64"
-    if gap <= damning and not half and _gap_on_other_ids(model, ours, reference, precision) <= plain:
-        return "passed", damning, "the gap goes on other ids"
+    may_be_a_stray = not half and plain > PLAIN and gap <= _STRAY * plain
+    if may_be_a_stray and gap <= damning and _gap_on_other_ids(model, ours, reference, precision) <= plain:
+        return "passed", _STRAY * plain, "the gap goes on other ids"
     return "inconclusive", plain, "at least; with_dtype, dtype or tolerance on the model would settle it"
 
 

@@ -75,7 +75,7 @@ def _few_batches(model: Model) -> Source:
     """Checkpointing does not depend on how the rows are split, so a few batches are enough."""
     source = batches(split=True)(model)
     few = list(source.boundaries)[::3]
-    if model.costly:
+    if model.costly:  # Each micro-batch would cost two more backward passes.
         few = [replace(batch, micro_batches=1) for batch in few]
     return replace(source, boundaries=few, share=0)
 
