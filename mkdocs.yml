@@ -64,6 +64,7 @@ nav:
       - formats.md
       - budgets.md
       - budgets-transformers.md
+      - budgets-models.md
   - Findings:
       - library-faults.md
       - architectures.md

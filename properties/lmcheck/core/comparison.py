@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from lmcheck.core.describe import telling_apart
 from lmcheck.core.errors import Fault
 from lmcheck.core.precision import MARGIN, Array
 from lmcheck.core.trees import leaves
-
-Verdict = Literal["passed", "warned", "inconclusive", "failed"]
-SEVERITY: tuple[Verdict, ...] = ("passed", "warned", "inconclusive", "failed")
+from lmcheck.core.verdict import SEVERITY, Verdict
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,8 @@ class Findings(NamedTuple):
 class Comparison:
     """What a law found on one input. `ratio` is the error over what rounding allows.
 
-    `note` and `measures` go into the law's result, whatever the verdict. `resolved` says, for each quantity
-    and class of size, whether an error of 10% would have been seen on this input.
+    `note` and `measures` go into the law's result, whatever the verdict. `resolved` says, for each quantity,
+    whether this input showed it to have no gross error. A law is inconclusive if no input does.
     """
 
     verdict: Verdict

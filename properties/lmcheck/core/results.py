@@ -49,7 +49,7 @@ class Result:
         return " · ".join(part for part in (self.subject, self.dtype, self.law) if part)
 
     def fails(self, strict: bool) -> bool:
-        return self.status == "failed" or (strict and self.status in ("warned", "inconclusive"))
+        return self.status in ("failed", "inconclusive") or (strict and self.status == "warned")
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,12 +70,8 @@ class Report:
 
     @property
     def unchecked(self) -> list[str]:
-        """The subjects on which no law reached a verdict."""
-        judged = {
-            r.subject
-            for r in self.results
-            if r.status not in ("skipped", "inconclusive") or r.fails(self.strict)
-        }
+        """The subjects for which every law was skipped."""
+        judged = {r.subject for r in self.results if r.status != "skipped"}
         return list(dict.fromkeys(r.subject or "theory" for r in self.results if r.subject not in judged))
 
     @property
@@ -83,13 +79,13 @@ class Report:
         """0 if all is well, 1 if a law failed, 2 if something could not be checked."""
         if self.counts["error"] or self.interrupted or not self.results:
             return 2
-        if any(result.fails(self.strict) for result in self.results):
+        if self.counts["failed"] or (self.strict and self.counts["warned"]):
             return 1
-        return 2 if self.unchecked else 0
+        return 2 if self.counts["inconclusive"] or self.unchecked else 0
 
     @property
     def ok(self) -> bool:
-        """Nothing failed or broke, and every subject was checked."""
+        """Every law that applies was tried on inputs that could have shown a fault, and none did."""
         return self.exit_status == 0
 
     def assert_ok(self) -> None:

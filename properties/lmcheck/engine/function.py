@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lmcheck.core.comparison import SEVERITY, Comparison, Measured, Witness, about, agree, all_of, worst_ratio
+from lmcheck.core.comparison import Comparison, Measured, Witness, about, agree, all_of, worst_ratio
 from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, NotDifferentiable, OutOfDomain, Skip, UsageError
 from lmcheck.core.memory import entries_in, identical
 from lmcheck.core.precision import FLOAT32, FLOAT64, MARGIN, Array, Precision, is_floating
 from lmcheck.core.trees import argument_leaves, leaves, with_argument_leaves, with_leaves
+from lmcheck.core.verdict import SEVERITY
 from lmcheck.engine import narrowing, slips
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.bridge import Bridge, Leaves

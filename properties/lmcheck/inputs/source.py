@@ -24,6 +24,7 @@ class Source:
     descriptions, each with the feature that it lacks; without it Hypothesis does the shrinking.
     `share` scales the number of random examples. `part` cuts inputs down to what one wrong entry depends on.
     `note` tells the reader of a report how far the inputs went. `resized` gives the same input at other sizes.
+    `unreached` says which declared size could not be tried, which makes the law inconclusive.
     """
 
     strategy: st.SearchStrategy[Any] | None
@@ -35,6 +36,7 @@ class Source:
     part: Callable[[Inputs, tuple[int, ...]], Inputs | None] = lambda inputs, index: None
     note: str | None = None
     resized: Callable[[Any], Iterable[Any]] = lambda description: ()
+    unreached: str | None = None
 
 
 #: Makes a source for a probe, whose precision, options and declarations it may read.

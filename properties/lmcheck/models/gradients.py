@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lmcheck.core.blocks import in_blocks
-from lmcheck.core.comparison import Comparison, Verdict, Witness
+from lmcheck.core.comparison import Comparison, Witness
 from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, OutOfDomain
 from lmcheck.core.precision import FLOAT32, Array, Precision
+from lmcheck.core.verdict import Verdict
 from lmcheck.models import paths
 from lmcheck.models.batches import Batch, arrays
 from lmcheck.models.capabilities import Trains, can

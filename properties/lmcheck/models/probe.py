@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmcheck.core.comparison import Comparison, Verdict, Witness
+from lmcheck.core.comparison import Comparison, Witness
 from lmcheck.core.describe import number, telling_apart
 from lmcheck.core.errors import Fault, OutOfDomain
 from lmcheck.core.precision import FLOAT32, FLOAT64, Array, Precision
+from lmcheck.core.verdict import Verdict
 from lmcheck.engine.mistakes import Mistake
 from lmcheck.engine.probe import Call, Probe
 from lmcheck.models import paths

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lmcheck.core.comparison import SEVERITY, Comparison, Findings
+from lmcheck.core.comparison import Comparison, Findings
 from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, Skip
 from lmcheck.core.precision import Array
+from lmcheck.core.verdict import SEVERITY
 from lmcheck.ports import layers, rows
 from lmcheck.ports.explaining import Explanation
 from lmcheck.ports.inquiry import Inquiry

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmcheck.core.comparison import Verdict
 from lmcheck.core.errors import Fault
 from lmcheck.core.precision import FLOAT32, Array, Precision, precision_named
+from lmcheck.core.verdict import Verdict
 from lmcheck.models import paths
 from lmcheck.ports.interfaces import Guess, Replica
 from lmcheck.ports.pair import Pair, Side, half_precision_of

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmcheck.core.comparison import Comparison, Findings, Verdict
+from lmcheck.core.comparison import Comparison, Findings
 from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, Skip
 from lmcheck.core.precision import FLOAT32, Array, precision_named
+from lmcheck.core.verdict import Verdict
 from lmcheck.ports import rows
 from lmcheck.ports.explaining import NEEDS_TRANSFORMERS, Explanation, explain
 from lmcheck.ports.interfaces import Connection, Guess, ModelFile, OutOfRequests, Replica

@@ -23,7 +23,7 @@ from lmcheck.engine.shared_laws import laws_of
 from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Inputs
 from lmcheck.inputs.specs import Fixed
-from lmcheck.runner import cases
+from lmcheck.runner import cases, doubts
 from lmcheck.runner.explanation import Explanation, explained
 from lmcheck.runner.passes import Passes
 from lmcheck.runner.search import Search, Trial, evaluate
@@ -206,7 +206,7 @@ class Execution:
             fields |= {"examples": search.examples, "left_out": search.left_out}
             if not (fields["note"] or trial.comparison.failed or self.task.replay):
                 fields["note"] = search.source.note
-        doubt = _doubt(search, self.settings) if search and not self.task.replay else None
+        doubt = doubts.unsettled(search, self.settings) if search and not self.task.replay else None
         if doubt and trial.comparison.verdict in ("passed", "warned"):
             return self.report(
                 "inconclusive", details=(("but", doubt),), cause=doubt.partition(",")[0], **fields
@@ -274,20 +274,3 @@ def _why_nothing_was_asked(search: Search) -> str:
     if search.unanswered:
         return f"the reference has no answer to any of its inputs: {search.unanswered[0]}"
     return "no valid input suits this subject"
-
-
-def _doubt(search: Search, settings: Settings) -> str | None:
-    """Why a law that found nothing has not shown much."""
-    if search.left_out > 9 * search.examples:
-        return (
-            f"`accepts` turned away over nine in ten inputs, leaving {search.examples:,} of "
-            f"{search.examples + search.left_out:,}. Declare `sizes`, `ranks` or `max_abs`, and inputs are built to fit"
-        )
-    if len(search.unanswered) > 9 * search.examples:
-        return (
-            f"the reference has no answer to over nine in ten inputs, and on the first {search.unanswered[0]}. "
-            "Bound the inputs, as with Floats(low=, high=), or declare `sizes`"
-        )
-    if settings.boundaries and (hidden := [what for what, seen in search.resolved.items() if not seen]):
-        return f"rounding would hide an error of 10%, in {' and in '.join(hidden[:3])}. Check it in a finer dtype too"
-    return None

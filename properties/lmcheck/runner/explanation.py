@@ -18,7 +18,8 @@ from lmcheck.engine.where import BUT_THE_FIRST, locate
 from lmcheck.inputs.drawing import largest_entry
 from lmcheck.inputs.source import Need
 from lmcheck.inputs.specs import Ids
-from lmcheck.runner.diagnosis import Passes, diagnose
+from lmcheck.runner.conventions import Passes, other_convention
+from lmcheck.runner.diagnosis import diagnose
 from lmcheck.runner.search import FIRST_PASS, Search, Trial, evaluate
 
 _SMALL_ENTRIES = 2000
@@ -67,7 +68,8 @@ def explained(search: Search, first: Trial, passes: Passes | None) -> Explanatio
             )
         found.where = where or _where(search, search.probe, trial)
         trial.needs += _large_entries(search, trial)
-    found.diagnosis = diagnose(search, trial, passes) or findings.likely
+    convention = None if trial.description is None else other_convention(search, trial, passes)
+    found.diagnosis = convention or diagnose(search, trial) or findings.likely
     if isinstance(search.probe, Function) and trial.calls and not found.diagnosis:
         found.untried = list(_untried(search.probe, trial))
     return found

@@ -8,8 +8,9 @@ from typing import Any
 
 import hypothesis
 
-from lmcheck.core.comparison import SEVERITY, Comparison
+from lmcheck.core.comparison import Comparison
 from lmcheck.core.errors import Fault, LeftOut, OutOfDomain
+from lmcheck.core.verdict import SEVERITY
 from lmcheck.engine.kind import Law
 from lmcheck.engine.measured import ReferenceFails
 from lmcheck.engine.probe import Call, Probe

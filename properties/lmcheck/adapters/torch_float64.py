@@ -1,0 +1,171 @@
+"""Running any torch code in float64 from outside, without changing the function that it computes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lmcheck.adapters.torch_operations import described
+
+_BUILT_IN = ("aten", "prims", "profiler")
+
+
+class Interceptor(TorchDispatchMode):  # type: ignore[misc]
+    """Hears each primitive operation, forward and backward, as `viewed` or as `computed`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first operation imports the compiler, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # Composite operations then arrive whole.
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        name, is_view = described(op)
+        return self.viewed(op, args, kwargs) if is_view else self.computed(op, name, args, kwargs)
+
+    def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Float64(Interceptor):
+    """Computes each operation on float64 shadows of its tensors, and rounds the result into the usual dtype.
+
+    The code sees its own dtypes, so `finfo(x.dtype)`, seeded draws and casts to 8 bits keep their meaning.
+    An answer is the float64 one rounded once, and `exact` gives it unrounded. Enter the same instance again
+    to go on with tensors that it made, such as a KV cache. `is_complete` turns False if some step could not be
+    widened, as when a kernel writes straight to memory.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_complete = True
+        self._shadows = WeakIdKeyDictionary()
+
+    def exact(self, tensor: Any) -> Any:
+        """Return the float64 values of a floating tensor. Anything else is returned as it is."""
+        if not _is_rounded(tensor):
+            return tensor
+        if tensor.is_conj():
+            return self.exact(tensor.conj()).conj()
+        if tensor.untyped_storage() not in self._shadows:
+            return tensor.detach().to(_wide(tensor.dtype))
+        shadow = self._shadow(tensor)
+        rounded = shadow.to(tensor.dtype)
+        if not torch.equal(rounded, tensor):
+            is_current = (rounded == tensor) | (rounded.isnan() & tensor.isnan())
+            if not is_current.all():
+                self.is_complete = False
+                return torch.where(is_current, shadow, tensor.detach())
+        return shadow
+
+    def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+        written = list(_written(op, args, kwargs))
+        draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+        if op.namespace not in _BUILT_IN or draws or "empty" in name:
+            self.is_complete &= op.namespace in _BUILT_IN
+            result = op(*args, **kwargs)
+            for tensor in [*written, *tree_leaves(result)]:
+                self._store(tensor, tensor)
+            return result
+
+        def widened(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return _wide(value)
+            # The operation runs twice, so this run must write to a copy.
+            return self.exact(value).clone() if any(value is each for each in written) else self.exact(value)
+
+        wide_args, wide_kwargs = tree_map(widened, (args, kwargs))
+        result = op(*args, **kwargs)
+        given = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+        if all(tensor.dtype == _wide(tensor.dtype) for tensor in given):
+            return result
+        if name in ("_softmax", "_log_softmax"):
+            wide_args = (*wide_args[:2], False)
+        if any(each.name == "dtype" for each in op._schema.arguments) and not kwargs.get("dtype"):
+            if _is_rounded(result) and not any(map(_is_rounded, tree_leaves(args))):
+                wide_kwargs["dtype"] = _wide(result.dtype)  # A factory, such as arange or linspace.
+        elif _is_rounded(result) and not any(map(_is_rounded, tree_leaves(args))):
+            wide_args = tree_map(_as_double, wide_args)  # Whole numbers that give floats, as in t * 0.1.
+        try:
+            wide = op(*wide_args, **wide_kwargs)
+        except (RuntimeError, NotImplementedError):  # It has no float64 kernel.
+            self.is_complete = False
+            wide, wide_args, wide_kwargs = result, args, kwargs
+        if isinstance(result, int | float | complex):
+            return wide
+        if written:
+            pairs = zip(written, _written(op, wide_args, wide_kwargs), strict=True)
+        else:
+            pairs = zip(tree_leaves(result), tree_leaves(wide), strict=True)
+        for tensor, values in pairs:
+            if isinstance(tensor, torch.Tensor) and values is not None:
+                self._store(tensor, values)
+        return result
+
+    def _store(self, tensor: Any, values: Any) -> None:
+        """Give a tensor these values: rounded in itself, and whole in its shadow."""
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            return
+        if values is not tensor:
+            if tensor.shape != values.shape:
+                tensor.resize_(values.shape)
+            tensor.copy_(values)
+        if not _is_rounded(tensor):
+            return
+        storage, part = tensor.untyped_storage(), tensor.dtype.to_real()
+        count = storage.nbytes() // part.itemsize
+        if storage not in self._shadows or len(self._shadows[storage]) != count:
+            if values.dtype == torch.float64 and _is_laid_out_alike(tensor, values):
+                self._shadows[storage] = values.as_strided((count,), (1,))
+                return
+            self._shadows[storage] = tensor.new_empty(0, dtype=part).set_(storage).double()
+        self._shadow(tensor).copy_(values)
+
+    def _shadow(self, tensor: Any) -> Any:
+        """The same view, of the shadow of the tensor's memory."""
+        memory = self._shadows[tensor.untyped_storage()]
+        if tensor.is_complex():
+            memory = torch.view_as_complex(memory.view(-1, 2))
+        return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """A dtype of 8 bits stays, since a cast to it quantises, as `round` does."""
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point and dtype.itemsize > 1 else dtype
+
+
+def _is_rounded(value: Any) -> bool:
+    """Whether it is a dense tensor in a floating dtype that is narrower than float64."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    return is_dense and value.dtype != _wide(value.dtype)
+
+
+def _as_double(value: Any) -> Any:
+    return value.double() if isinstance(value, torch.Tensor) else value
+
+
+def _is_laid_out_alike(tensor: Any, values: Any) -> bool:
+    """Whether two tensors have the same strides, and each fills its memory."""
+    fills = [each.untyped_storage().nbytes() == each.numel() * each.itemsize for each in (tensor, values)]
+    return all(fills) and tensor.stride() == values.stride()
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    """The tensors that an operation writes to."""
+    if op._schema.is_mutable:
+        for place, argument in enumerate(op._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = args[place] if place < len(args) else kwargs.get(argument.name)
+                yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))

@@ -1,0 +1,23 @@
+"""Whether a search that found no fault has shown enough to pass."""
+
+from lmcheck.runner.search import Search
+from lmcheck.runner.tasks import Settings
+
+
+def unsettled(search: Search, settings: Settings) -> str | None:
+    """Why a law that found nothing has not shown much."""
+    if settings.boundaries and search.source.unreached:
+        return search.source.unreached
+    if search.left_out > 9 * search.examples:
+        return (
+            f"`accepts` turned away over nine in ten inputs, leaving {search.examples:,} of "
+            f"{search.examples + search.left_out:,}. Declare `sizes`, `ranks` or `max_abs`, and inputs are built to fit"
+        )
+    if len(search.unanswered) > 9 * search.examples:
+        return (
+            f"the reference has no answer to over nine in ten inputs, and on the first {search.unanswered[0]}. "
+            "Bound the inputs, as with Floats(low=, high=), or declare `sizes`"
+        )
+    if settings.boundaries and (hidden := [what for what, seen in search.resolved.items() if not seen]):
+        return f"rounding would hide an error of 10%, in {' and in '.join(hidden[:3])}. Check it in a finer dtype too"
+    return None
