@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from lmref._arrays import Array, narrow, widen
 
 EPS_PLACEMENTS = ("after_correction", "before_correction")
+DECAY_PLACEMENTS = ("before_step", "after_step")
 
 
 class Optimiser(Protocol):
@@ -38,7 +39,7 @@ class SGD:
 class Adam:
     """w ← w − η·m̂ / (√v̂ + eps), where m̂ and v̂ are corrected running means of g and g².
 
-    With `decoupled` weight decay this is AdamW.
+    With `decoupled` weight decay this is AdamW. `decay_placement` says when that decay is applied.
     """
 
     lr: float = 1e-3
@@ -48,6 +49,7 @@ class Adam:
     weight_decay: float = 0.0
     decoupled: bool = False
     eps_placement: str = "after_correction"
+    decay_placement: str = "before_step"
     mean: Any = field(default=0.0, init=False, repr=False)
     square: Any = field(default=0.0, init=False, repr=False)
     steps: int = field(default=0, init=False)
@@ -57,9 +59,19 @@ class Adam:
             raise ValueError(f"betas must be at least 0 and below 1, got {self.beta1!r} and {self.beta2!r}")
         if self.eps_placement not in EPS_PLACEMENTS:
             raise ValueError(f"eps_placement must be one of {EPS_PLACEMENTS}, got {self.eps_placement!r}")
+        if self.decay_placement not in DECAY_PLACEMENTS:
+            raise ValueError(
+                f"decay_placement must be one of {DECAY_PLACEMENTS}, got {self.decay_placement!r}"
+            )
+        if self.decay_placement == "after_step" and not self.decoupled:
+            raise ValueError('decay_placement="after_step" needs decoupled=True')
 
     def step(self, w: Array, gradient: Array) -> Array:
-        w, gradient = _decayed(w, gradient, self)
+        if self.decay_placement == "after_step":
+            return _decayed(self._moved(w, gradient), gradient, self)[0]
+        return self._moved(*_decayed(w, gradient, self))
+
+    def _moved(self, w: Array, gradient: Array) -> Array:
         self.steps += 1
         self.mean = self.beta1 * self.mean + _rest(self.beta1, 1, w) * gradient
         self.square = self.beta2 * self.square + _rest(self.beta2, 1, w) * gradient * gradient
@@ -109,13 +121,14 @@ def adamw(
     weight_decay: float,
     *,
     eps_placement: str = "after_correction",
+    decay_placement: str = "before_step",
 ) -> Array:
-    """Like `adam`, but each step first takes lr · weight_decay · w off w.
+    """Like `adam`, but each step takes lr · weight_decay · w off w: first, or last if it is "after_step".
 
     >>> adamw([1.0], [[1.0]], 0.1, 0.9, 0.999, 0.0, 0.1)
     array([0.89])
     """
-    return _run(Adam(lr, beta1, beta2, eps, weight_decay, True, eps_placement), w, grads)
+    return _run(Adam(lr, beta1, beta2, eps, weight_decay, True, eps_placement, decay_placement), w, grads)
 
 
 def _run(optimiser: Optimiser, w: ArrayLike, grads: Iterable[ArrayLike]) -> Array:

@@ -233,6 +233,17 @@ def adamw_decays_after_the_step(w, grads, lr, beta1, beta2, eps, weight_decay):
     return w
 
 
+@right("adamw", dtypes=FLOATS, decay_placement="after_step")
+@widened
+def adamw_declared_to_decay_last(w, grads, lr, beta1, beta2, eps, weight_decay):
+    return adamw_decays_after_the_step(w, grads, lr, beta1, beta2, eps, weight_decay)
+
+
+@wrong("adamw", "formula", decay_placement="after_step")
+def adamw_decays_first_against_its_declaration(w, grads, lr, beta1, beta2, eps, weight_decay):
+    return _adam(w, grads, lr, beta1, beta2, eps, decoupled=weight_decay)
+
+
 @wrong("adamw", "size")
 def adamw_skips_last_block(w, grads, lr, beta1, beta2, eps, weight_decay):
     return _tail_untouched(w, _adam(w, grads, lr, beta1, beta2, eps, decoupled=weight_decay), 1024)

@@ -82,9 +82,11 @@ def adamw(
     weight_decay: Any,
     *,
     eps_placement: str = "after_correction",
+    decay_placement: str = "before_step",
 ) -> Exact:
-    """Adam, with η·λ·w taken off before each step."""
-    return _each(_adam(eps_placement, *map(real, (lr, beta1, beta2, eps, 0, weight_decay))), w, grads)
+    """Adam, with η·λ·w taken off before each step, or after it."""
+    scalars = map(real, (lr, beta1, beta2, eps, 0, weight_decay))
+    return _each(_adam(eps_placement, *scalars, decays_last=decay_placement == "after_step"), w, grads)
 
 
 def rnn_loss(params: Mapping[str, Any], tokens: Sequence[int], *, activation: str = "tanh") -> Exact:
@@ -100,7 +102,14 @@ def rnn_loss(params: Mapping[str, Any], tokens: Sequence[int], *, activation: st
 
 
 def _adam(
-    placement: str, lr: Exact, beta1: Exact, beta2: Exact, eps: Exact, penalty: Exact, decay: Exact
+    placement: str,
+    lr: Exact,
+    beta1: Exact,
+    beta2: Exact,
+    eps: Exact,
+    penalty: Exact,
+    decay: Exact,
+    decays_last: bool = False,
 ) -> Callable[..., Exact]:
     def of_weight(weight: Exact, *gradients: Exact) -> Exact:
         m = v = mp.zero
@@ -111,7 +120,8 @@ def _adam(
                 size = (mp.sqrt(v) + eps) / mp.sqrt(1 - beta2**t)
             else:
                 size = mp.sqrt(v / (1 - beta2**t)) + eps
-            weight = (1 - lr * decay) * weight - lr * m / (1 - beta1**t) / size
+            shrink, step = 1 - lr * decay, lr * m / (1 - beta1**t) / size
+            weight = shrink * (weight - step) if decays_last else shrink * weight - step
         return weight
 
     return of_weight

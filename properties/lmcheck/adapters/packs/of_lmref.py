@@ -55,6 +55,7 @@ layer_norm, rms_norm, batch_norm = map(_own, ("layer_norm", "rms_norm", "batch_n
 dropout, xavier_init, he_init = map(_own, ("dropout", "xavier_init", "he_init"))
 sgd, adam, adamw = map(_own, ("sgd", "adam", "adamw"))
 early_eps_adam = _own("adam", eps_placement="before_correction")
+late_decay_adamw = _own("adamw", decay_placement="after_step")
 top_k, top_p, min_p, sampler = map(_own, ("top_k", "top_p", "min_p", "sampler"))
 attention, rotary, glu = map(_own, ("attention", "rotary", "glu"))
 linear_cross_entropy, token_log_probs = map(_own, ("linear_cross_entropy", "token_log_probs"))

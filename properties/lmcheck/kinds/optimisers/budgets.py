@@ -58,7 +58,8 @@ def adam(
         eps = rule.eps if rule.eps_placement == "before_correction" else rule.eps * root
         divisor, least = np.sqrt(rule.square) + eps, np.sqrt(np.maximum(rule.square - square_error, 0)) + eps
         update = np.abs(rule.mean) / divisor
-        relative = 3 * u + ua / (1 - beta1) + ua / (1 - beta2)
+        # A decay that comes last rounds the step once more.
+        relative = (3 + (rule.decay_placement == "after_step")) * u + ua / (1 - beta1) + ua / (1 - beta2)
         error = error + rule.lr * root / first * (
             (np.abs(rule.mean) + mean_error) / least - update * (1 - relative)
         )

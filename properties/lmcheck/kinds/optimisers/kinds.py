@@ -14,7 +14,7 @@ from lmcheck.inputs.plan import Mode, Plan
 from lmcheck.inputs.recipe import MASKS, Recipe
 from lmcheck.inputs.source import Inputs
 from lmcheck.kinds.optimisers import budgets, mistakes
-from lmref.optimisers import EPS_PLACEMENTS
+from lmref.optimisers import DECAY_PLACEMENTS, EPS_PLACEMENTS
 
 _MOST_ENTRIES = 150_000
 
@@ -26,6 +26,7 @@ def _history(
     gradient_size: float,
     idle: str | None,
     eps_placement: str = "",
+    decay_placement: str = "",
     **scalars: Any,
 ) -> Inputs:
     """`idle` zeroes gradients: some whole steps if it is "leading" or "trailing", and otherwise some entries."""
@@ -96,9 +97,9 @@ ADAMW = _kind(
     "adamw",
     lmref.adamw,
     _ADAM | {"weight_decay": [0.01, 0.0, 0.5]},
-    definition="Each step takes lr · decay · w off w, then lr · m̂ / (√v̂ + eps).",
+    definition="Each step takes lr · decay · w off w, and lr · m̂ / (√v̂ + eps), in the declared order.",
     claim="opt.adam",
-    declarations=_PLACEMENT,
+    declarations=_PLACEMENT | {"decay_placement": choice(*DECAY_PLACEMENTS)},
     exact=lmref.exact.adamw,
     budget=partial(budgets.adam, decoupled=True),
     mistakes=mistakes.ADAMW,

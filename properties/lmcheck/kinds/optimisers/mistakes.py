@@ -48,6 +48,7 @@ def _adam(
     eps: float,
     *decay: float,
     eps_placement: str,
+    decay_placement: str = "before_step",
     weight_decay: float = 0.0,
     slip: str = "",
     lag: int = 0,
@@ -74,7 +75,8 @@ def _adam(
             lr * mean / first / divisor,
             1 - decoupled * strength * (1 if slip == "unscaled" else lr),
         )
-        current = (current - step) * shrink if slip == "late" else current * shrink - step
+        decays_last = (decay_placement == "after_step") != (slip == "order")
+        current = (current - step) * shrink if decays_last else current * shrink - step
         if slip == "stored":
             mean, square = mean / first, square / second
         current, mean, square = (
@@ -138,6 +140,17 @@ SGD = [
 ADAM = _of_adam(lmref.adam)
 ADAMW = [
     *_of_adam(lmref.adamw),
-    mistake("the decay is applied after the step, not before it", "formula", partial(_adam, slip="late")),
+    mistake(
+        "the decay is applied after the step, not before it",
+        "formula",
+        partial(_adam, slip="order"),
+        decay_placement="before_step",
+    ),
+    mistake(
+        "the decay is applied before the step, not after it",
+        "formula",
+        partial(_adam, slip="order"),
+        decay_placement="after_step",
+    ),
     mistake("the decay is not multiplied by the learning rate", "formula", partial(_adam, slip="unscaled")),
 ]
