@@ -97,6 +97,6 @@ def test_pytest_checks_its_paths_first_and_writes_each_report(python, write):
     run = ("-m", "pytest", "-k", "order_preserved or gradient", "--lmcheck-json=folder/report.json")
     late = python(*run, "--lmcheck-html=page.html")
     assert (late.returncode, Path("page.html").exists()) == (2, True)
-    assert "Skipped gradient of softmax: " in late.stdout
+    assert "Not checked: gradient of softmax: " in late.stdout
     early = python(*run)
     assert (early.returncode, "Cannot write" in early.stderr, "passed" in early.stdout) == (2, True, False)

@@ -65,7 +65,7 @@ def test_every_view_says_what_was_skipped_and_why(report):
         stream.getvalue(),
         *(view.render(report) for view in (html, json_report, junit)),
     ):
-        assert reason in text.partition("Skipped gradient of ")[2]
+        assert reason in text.partition("gradient of ")[2]
 
 
 def test_html_colours_no_count_of_zero(report):

@@ -39,7 +39,7 @@ __all__ = [
 _HOMES = {
     "Floats": "inputs.specs",
     "Ids": "inputs.specs",
-    "Kind": "engine.kind",
+    "Kind": "catalogue",  # So that the built-in kinds are registered before a user can make one.
     "Mask": "inputs.specs",
     "Report": "core.results",
     "Result": "core.results",

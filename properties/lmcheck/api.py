@@ -102,7 +102,9 @@ def compare(
     subject.memo.clear()  # It holds large arrays in a cycle, which Python would be slow to free.
     if target is None:
         results = [
-            replace(result, evidence=None, note=_NO_REPLAY) if result.evidence else result
+            replace(result, evidence=None, note=_NO_REPLAY)
+            if result.evidence and cases.has_input(result.evidence)
+            else result
             for result in results
         ]
     if compared.has_unchecked_parameters(function, reference, inputs):

@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 
 from lmcheck.core.errors import unknown
-from lmcheck.engine.kind import BUILT_IN, OWN, Kind, Law, running_module
+from lmcheck.engine.kind import BUILT_IN, CATALOGUE_CLOSED, OWN, Law, running_module
+from lmcheck.engine.kind import Kind as Kind
 from lmcheck.engine.shared_laws import laws_of
 
 # A module registers its kinds and its laws as it is imported.
@@ -12,6 +13,7 @@ for _name in ("kinds", "models", "ports", "theory"):
     _package = importlib.import_module(f"lmcheck.{_name}")
     for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
         importlib.import_module(_module.name)
+CATALOGUE_CLOSED.set()
 
 KINDS = BUILT_IN
 LAWS = {law.id: law for kind in KINDS.values() for law in laws_of(kind)}

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from lmcheck.core.errors import UsageError
-from lmcheck.outputs import write as write
 
 _LISTS = ("dtypes", "options", "extra_symbols")
 

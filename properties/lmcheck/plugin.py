@@ -28,7 +28,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "-device": {"metavar": "DEVICE", "help": "the device of torch and JAX subjects"},
     "-seed": {"type": int, "default": 0, "metavar": "N", "help": "the seed of the random search"},
     "-max-examples": {"type": int, "metavar": "N", "help": "random inputs for each main law"},
-    "-strict": {"action": "store_true", "help": "count warned and inconclusive as failures"},
+    "-strict": {"action": "store_true", "help": "count warnings as failures"},
     "-baseline": {"metavar": "FILE", "help": "known failures, which become xfails"},
     "-update-baseline": {"action": "store_true", "help": "record this run's failures in the baseline"},
     "-json": {"metavar": "FILE", "help": "write one JSON report"},
@@ -114,7 +114,9 @@ class _Collector:
 
             results = [json.loads(self.received[key]) for key in sorted(self.received)]
             interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
-            self.lines, status = pytest_reports.conclude(self.config, results, interrupted=interrupted)
+            self.lines, status = pytest_reports.conclude(
+                self.config, results, interrupted=interrupted, from_options=self.targets_used
+            )
         elif option("lmcheck_json") or option("lmcheck_html"):
             self.lines = ["No law ran, so no report was written."]
         if option("lmcheck") and not self.targets_used and ran_to_the_end and not option("collectonly"):

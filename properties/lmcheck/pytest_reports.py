@@ -1,6 +1,5 @@
 """What a pytest run does before its first law and after its last, on the controller."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from lmcheck.options import declarations
 from lmcheck.outputs import check_paths, check_writable, write_each
 from lmcheck.runner import baselines, cases
 from lmcheck.runner.reporting import report_of
-from lmcheck.testing import known_failures, settings_of
+from lmcheck.testing import FLAG, known_failures, settings_of
 from lmcheck.views import html, json_report
 
 
@@ -33,15 +32,16 @@ def check_options(config: pytest.Config) -> None:
 
 
 def conclude(
-    config: pytest.Config, received: list[dict[str, Any]], *, interrupted: bool
+    config: pytest.Config, received: list[dict[str, Any]], *, interrupted: bool, from_options: bool
 ) -> tuple[list[str], int]:
     """Save the cases, update the baseline and write the reports. Gives lines to print, and a status.
 
-    Each of `received` has the fields of a `result`, and the `target` that it came from.
+    Each of `received` has the fields of a `result`, and the `target` that it came from. The targets of
+    --lmcheck, which are `from_options`, take their declarations as flags.
     """
     option, settings = config.getoption, settings_of(config)
-    fields = [each["result"] for each in received]
-    results = [cases.saved(replace(Result(**f), details=tuple(map(tuple, f["details"])))) for f in fields]
+    flag = FLAG if from_options else None
+    results = [cases.saved(Result.from_json(each["result"])) for each in received]
     lines: list[str] = []
     problems: list[str] = []
     if option("lmcheck_update_baseline") and not interrupted:
@@ -56,9 +56,9 @@ def conclude(
             problems.append(str(error))
     report = report_of(results, settings, interrupted=interrupted)
     views = ((option("lmcheck_json"), json_report), (option("lmcheck_html"), html))
-    problems += write_each((file, partial(view.render, report)) for file, view in views)
+    problems += write_each((file, partial(view.render, report, flag)) for file, view in views)
     # Selecting a few items by hand may leave a subject with nothing but skips, which is no fault.
     selected = option("keyword") or option("lmcheck_law") or any("::" in argument for argument in config.args)
     broken = problems or report.counts["error"] or (report.unchecked and not selected)
-    lines += [*wording.skips(report), *wording.remarks(report), wording.summary(report), *problems]
+    lines += [*wording.closing(report, flag), wording.summary(report), *problems]
     return [*map(wording.printable, lines)], 2 if broken else 0

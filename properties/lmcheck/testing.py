@@ -13,18 +13,17 @@ from lmcheck.core.errors import UsageError
 from lmcheck.core.results import Result
 from lmcheck.engine.kind import Kind
 from lmcheck.engine.subject import Subject
-from lmcheck.options import declarations, write
+from lmcheck.options import declarations
 from lmcheck.runner import baselines, cases
 from lmcheck.runner.execution import execute
-from lmcheck.runner.reporting import report_of
 from lmcheck.runner.tasks import DEFAULT_EXAMPLES, Settings, Task
-from lmcheck.views import html, json_report
 
+FLAG = "--lmcheck-declare"
 _KNOWN = pytest.StashKey[baselines.Known]()
 
 
 class AccuracyWarning(UserWarning):
-    """A subject is right for a slightly perturbed input, but less accurate than it could be."""
+    """A subject is less accurate than it could be, by a small gap that a sound algorithm could have."""
 
 
 @dataclass
@@ -51,14 +50,15 @@ class Check:
                 execute(replace(task, known=known.get(task.key)), self.subject, settings)
             )
         except UsageError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+            raise pytest.fail.Exception(wording.printable(str(error)), pytrace=False) from None
         recorded = config and config.getoption("lmcheck_update_baseline") and result.evidence
         if result.status == "expected" or (recorded and result.fails(settings.strict)):
             pytest.xfail("a known failure, in the baseline")
         if result.status == "error":
             raise RuntimeError(wording.block([result]))
         if result.fails(settings.strict):
-            pytest.fail(wording.block([result]), pytrace=False)
+            cure = map(wording.printable, wording.to_declare([result], FLAG if self.from_options else None))
+            pytest.fail("\n\n".join([wording.block([result]), *cure]), pytrace=False)
         if result.stale:
             warnings.warn(wording.printable(f"{result.title}: the baseline is stale."), stacklevel=2)
         if result.status == "warned":
@@ -152,27 +152,3 @@ def _items(
         )
         for task, subject in planned
     ]
-
-
-def conclude(config: pytest.Config, received: list[dict[str, Any]]) -> tuple[list[str], int]:
-    """On the controller: save the cases, update the baseline and write the reports. Gives lines to print, and a
-    status.
-    """
-    option, settings = config.getoption, settings_of(config)
-    results = [
-        cases.saved(replace(Result(**fields), details=tuple(map(tuple, fields["details"]))))
-        for fields in received
-    ]
-    try:
-        if option("lmcheck_update_baseline"):
-            results = baselines.update(Path(option("lmcheck_baseline")), results, strict=settings.strict)
-        report = report_of(results, settings)
-        for destination, view in ((option("lmcheck_json"), json_report), (option("lmcheck_html"), html)):
-            if destination:
-                write(destination, view.render(report))
-    except UsageError as error:
-        return [str(error)], 2
-    # Selecting a few items by hand may leave a subject with nothing but skips, which is no fault.
-    selected = option("keyword") or option("lmcheck_law") or any("::" in argument for argument in config.args)
-    broken = report.counts["error"] or (report.unchecked and not selected)
-    return [*map(wording.printable, wording.remarks(report)), wording.summary(report)], 2 if broken else 0

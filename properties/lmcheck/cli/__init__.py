@@ -43,5 +43,5 @@ class _Commands(click.Group):
 def main() -> None:
     """Is this language-model code mathematically right?
 
-    Exit status: 0 if all is well, 1 if a law failed, 2 if something could not run.
+    Exit status: 0 if all is well, 1 if a law failed, 2 if one was inconclusive or something could not run.
     """

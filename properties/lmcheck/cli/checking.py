@@ -32,7 +32,7 @@ _max_requests = click.option(
 )
 _running = _stacked(
     _device,
-    click.option("--strict", is_flag=True, help="Count warned and inconclusive as failures."),
+    click.option("--strict", is_flag=True, help="Count warnings as failures."),
     click.option(
         "--timeout",
         type=click.FloatRange(0, 10**6, min_open=True),
@@ -72,7 +72,7 @@ _running = _stacked(
 @click.option(
     "--baseline",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Known failures, which become `expected`.",
+    help="Known failures and inconclusive laws, which become `expected`.",
 )
 @click.option("--update-baseline", is_flag=True, help="Record this run's failures in the baseline.")
 @_max_requests

@@ -1,11 +1,24 @@
 """The commands that look something up: laws, claims and explain."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from lmcheck.cli.checking import json_option
+
+#: The needs of a law that are neither an option nor a member of that name. Those with no words are assumed.
+_NEEDS = {
+    "gradients": 'array="torch" or array="jax"',
+    "smoothing": "a declared `smoothing`",
+    "distribution": "a smoothing other than stupid backoff",
+    "output": 'the member `output`, set to "log_probs" or "probs"',
+    "half_precision": "a model in float16 or bfloat16",
+    "checkpointing": "its keyword `checkpointing`",
+    "causality": "",
+    "micro_batches": "",
+}
 
 
 @click.command()
@@ -35,7 +48,8 @@ def laws(kind: str | None, json_file: str | None) -> None:
                 f"declare {name}", rule.meaning + (f"; {rule.default!r} by default" if rule.default else "")
             )
         for law in laws_of(each):
-            _entry(law.id, law.statement + (f" Needs {', '.join(law.needs)}." if law.needs else ""))
+            needs = [words for need in law.needs if (words := _in_words(need, each.optional))]
+            _entry(law.id, law.statement + (f" Needs {', and '.join(needs)}." if needs else ""))
         click.echo()
 
 
@@ -66,6 +80,12 @@ def explain(name: str) -> None:
     from lmcheck.study import explain as explanation
 
     click.echo(explanation(name))
+
+
+def _in_words(need: str, options: Sequence[str]) -> str:
+    if need in options:
+        return f"the keyword `{need}` in the function's signature"
+    return _NEEDS.get(need, f"the member `{need}`")
 
 
 def _entry(label: str, words: str, width: int = 44) -> None:

@@ -25,6 +25,8 @@ from lmcheck.runner.tasks import DEFAULT_EXAMPLES, Settings, Task, joined
 from lmcheck.runner.workers import Workers
 from lmcheck.views import html, json_report, junit, terminal
 
+_FLAG = "--declare"
+
 
 @dataclass(kw_only=True)
 class Session:
@@ -129,11 +131,11 @@ class Session:
         report = report_of(results, self.settings, interrupted=self.interrupted)
         views = zip(self.files.values(), (json_report, junit, html), strict=True)
         files_first = sorted(views, key=lambda pair: pair[0] == "-")
-        self.problems += write_each((file, partial(view.render, report)) for file, view in files_first)
+        self.problems += write_each((file, partial(view.render, report, _FLAG)) for file, view in files_first)
         console = Console(stderr="-" in self.files.values(), highlight=False)
         if not console.is_terminal:
             console.width = 160
-        terminal.show(report, console)
+        terminal.show(report, console, _FLAG)
         for problem in self.problems:
             click.echo(f"lmcheck: {printable(problem)}", err=True)
         sys.exit(2 if self.problems else report.exit_status)

@@ -20,6 +20,14 @@ class Skip(Exception):
     """A law does not apply to a subject. The message says what would turn it on."""
 
 
+class Lacks(Skip):
+    """A subject has no such option or member as a law needs. A report sums these up in one sentence."""
+
+
+class Unchecked(Skip):
+    """A law applies to a subject, and could not be tried. That is inconclusive."""
+
+
 class OutOfDomain(Exception):
     """An input lies outside the kind's domain, as when its exact answer overflows."""
 

@@ -3,10 +3,12 @@
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 Status = Literal["passed", "warned", "failed", "expected", "skipped", "inconclusive", "error"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+#: The `cause` of a law that was skipped for want of an option or a member.
+LACKING = "lacking"
 #: Whether lmcheck is importing a target.
 IMPORTING = ContextVar("importing", default=False)
 
@@ -19,6 +21,7 @@ class Result:
     the file of the failing input. `left_out` counts the inputs that `accepts` turned away, and `stale` marks
     a baseline entry that no longer fails. `measures` holds the figures of a diff, and `details` is
     `message` as labelled lines. `budget` says whether a "derived" or a "measured" one judged it.
+    `undeclared` holds the declarations that the subject was seen to need.
     """
 
     law: str
@@ -43,12 +46,19 @@ class Result:
     cause: str = ""
     evidence: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     budget: str | None = None
+    undeclared: dict[str, Any] | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """Undo `dataclasses.asdict` and a trip through JSON."""
+        return cls(**fields | {"details": tuple(map(tuple, fields["details"]))})
 
     @property
     def title(self) -> str:
         return " · ".join(part for part in (self.subject, self.dtype, self.law) if part)
 
     def fails(self, strict: bool) -> bool:
+        """Whether it fails as a test, so that a baseline would hold it."""
         return self.status in ("failed", "inconclusive") or (strict and self.status == "warned")
 
 
@@ -76,7 +86,7 @@ class Report:
 
     @property
     def exit_status(self) -> int:
-        """0 if all is well, 1 if a law failed, 2 if something could not be checked."""
+        """0 if all is well, 1 if a law failed, 2 if one was inconclusive or something could not be done."""
         if self.counts["error"] or self.interrupted or not self.results:
             return 2
         if self.counts["failed"] or (self.strict and self.counts["warned"]):

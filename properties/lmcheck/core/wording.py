@@ -1,12 +1,12 @@
 """Results in words. Every view takes its text from here, so a subject's own text is made safe once."""
 
+import json
 import math
 import shlex
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-if TYPE_CHECKING:
-    from lmcheck.core.results import Report, Result
+from lmcheck.core.results import LACKING, Report, Result
 
 
 def printable(text: str) -> str:
@@ -14,7 +14,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def causes(results: Iterable["Result"]) -> list[list["Result"]]:
+def causes(results: Iterable[Result]) -> list[list[Result]]:
     """The results that need attention, grouped so that one cause is shown once."""
     groups: dict[tuple[object, ...], list[list[Result]]] = {}
     for result in results:
@@ -27,7 +27,7 @@ def causes(results: Iterable["Result"]) -> list[list["Result"]]:
     return [group for family in groups.values() for group in family]
 
 
-def _same_cause(result: "Result", group: list["Result"]) -> bool:
+def _same_cause(result: Result, group: list[Result]) -> bool:
     """A wrong value can have many causes, so only its diagnosis, its law or its dtype ties it to another."""
     first = group[0]
     if result.cause != "value":
@@ -42,47 +42,50 @@ def _same_cause(result: "Result", group: list["Result"]) -> bool:
     return alike or result.dtype in {r.dtype for r in group}
 
 
-def also(group: list["Result"]) -> str:
+def also(group: list[Result]) -> str:
     first = group[0]
     laws = list(dict.fromkeys(r.law for r in group if r.law != first.law))
     dtypes = list(dict.fromkeys(r.dtype or "" for r in group if r.dtype != first.dtype))
     more = f" and {len(laws) - 3} more" * (len(laws) > 3)
     verb = "breaks" if first.status == "failed" else "in"
     parts = [f"{verb} {', '.join(laws[:3])}{more}"] * bool(laws) + [f"in {', '.join(dtypes)}"] * bool(dtypes)
-    return f"(also {'; '.join(parts)})" if parts else ""
+    return printable(f"(also {'; '.join(parts)})") if parts else ""
 
 
-def facts(result: "Result") -> list[tuple[str, str]]:
-    lines = list(result.details or [("message", result.message or "")])
+def facts(result: Result) -> list[tuple[str, str]]:
+    """What was expected, what came, and probably why, as labelled lines."""
+    lines = [("expected", result.statement)] if result.statement else []
+    lines += result.details or [("message", result.message or "")]
     lines += [("likely", result.diagnosis)] if result.diagnosis else []
     return [(printable(label), printable(text)) for label, text in lines]
 
 
-def commands(result: "Result") -> list[tuple[str, str]]:
+def commands(result: Result) -> list[tuple[str, str]]:
     replay = [("replay", printable(f"lmcheck replay {shlex.quote(result.case)}"))] if result.case else []
     if result.budget == "measured":  # The kind is the user's own, so the book says nothing of it.
         return replay
-    return [*replay, ("why", f"lmcheck explain {result.claim or result.law}")]
+    return [*replay, ("why", printable(f"lmcheck explain {result.claim or result.law}"))]
 
 
-def block(group: list["Result"]) -> str:
+def block(group: list[Result]) -> str:
     """One finding: what broke, on what, by how much, probably why, and how to see it again."""
     first = group[0]
     width = max(8, *(len(label) for label, _ in facts(first)))
-    lines = [
-        f"{first.status.upper()}  {printable(first.title)}      {also(group)}".rstrip(),
-        f"  {first.statement}",
-    ]
-    for part in (facts(first), commands(first)):
-        lines += ["", *(f"  {label:<{width}}  {text}" for label, text in part)]
-    return "\n".join(lines)
+    heading = f"{first.status.upper()}  {printable(first.title)}      {also(group)}".rstrip()
+    found, next_steps = (
+        [f"  {label:<{width}}  {text}" for label, text in part] for part in (facts(first), commands(first))
+    )
+    return "\n".join([heading, *found, *([""] if next_steps else []), *next_steps])
 
 
-def skips(report: "Report") -> Iterator[str]:
-    """What was skipped and why. Subjects share a line if the same was skipped of each, for one reason."""
+def not_checked(report: Report) -> Iterator[str]:
+    """What was skipped and why. Subjects share an item if the same was skipped of each, for one reason."""
     skipped: dict[tuple[str | None, str], list[Result]] = {}
+    lacking = []
     for result in report.results:
-        if result.status == "skipped":
+        if result.status == "skipped" and result.cause == LACKING:
+            lacking.append(result)
+        elif result.status == "skipped":
             skipped.setdefault((result.subject, result.message or ""), []).append(result)
     lines: dict[tuple[str, str, str], list[str]] = {}
     for (subject, reason), results in skipped.items():
@@ -94,7 +97,21 @@ def skips(report: "Report") -> Iterator[str]:
         where = f" in {', '.join(map(str, dtypes))}" if all(dtypes) and len(in_those) < len(theirs) else ""
         lines.setdefault((what, where, reason), []).append(subject or "theory")
     for (what, where, reason), subjects in lines.items():
-        yield f"Skipped {what} of {_some(subjects)}{where}: {reason.rstrip('.')}."
+        yield f"{what} of {_some(subjects)}{where}: {reason.rstrip('.')}."
+    if lacking:
+        yield _lacking(lacking)
+
+
+def _lacking(results: list[Result]) -> str:
+    laws = list(dict.fromkeys(r.law.partition("/")[2] for r in results))
+    subjects = list(dict.fromkeys(str(r.subject) for r in results))
+    kinds = {r.kind for r in results}
+    command = f"lmcheck laws {kinds.pop()}" if len(kinds) == 1 else "lmcheck laws"
+    who = subjects[0] if len(subjects) == 1 else f"{len(subjects)} subjects"
+    return (
+        f"{_some(laws, 20)}, for want of an option or member in {who}. "
+        f"`{command}` says what turns {'them' if laws[1:] else 'it'} on."
+    )
 
 
 def _some(names: list[str], most: int = 6) -> str:
@@ -105,7 +122,7 @@ def _some(names: list[str], most: int = 6) -> str:
     )
 
 
-def remarks(report: "Report") -> Iterator[str]:
+def remarks(report: Report) -> Iterator[str]:
     """What a reader should know besides the findings."""
     results = report.results
     for note in dict.fromkeys(r.note for r in results if r.note):
@@ -114,7 +131,7 @@ def remarks(report: "Report") -> Iterator[str]:
     for subject in dict.fromkeys(r.subject for r in results if r.left_out):
         count = sum(r.left_out for r in results if r.subject == subject)
         yield f"{subject}: `accepts` left out {count:,} inputs."
-    yield from (f"{r.title}: the baseline is stale, since its input now passes." for r in results if r.stale)
+    yield from (f"{r.title}: the baseline is stale, since it now passes." for r in results if r.stale)
     for subject in report.unchecked:
         reason = next(r.message for r in results if (r.subject or "theory") == subject)
         yield f"Nothing was checked on {subject}: {reason}"
@@ -122,12 +139,52 @@ def remarks(report: "Report") -> Iterator[str]:
         yield "Interrupted: these are the results so far."
 
 
-def summary(report: "Report") -> str:
+def as_keywords(declared: Mapping[str, Any]) -> str:
+    """Declarations as Python keywords. They come as JSON holds them, with a range as a dict."""
+
+    def source(value: Any) -> str:
+        if not isinstance(value, dict):
+            return repr(value)
+        if "stop" in value:
+            step = value.get("step", 1)
+            return f"range({value.get('start', 1)}, {value['stop']}{f', {step}' * (step != 1)})"
+        return f"{{{', '.join(f'{name!r}: {source(each)}' for name, each in value.items())}}}"
+
+    return ", ".join(f"{name}={source(value)}" for name, value in declared.items())
+
+
+def _as_flags(declared: Mapping[str, Any], flag: str) -> str:
+    values = {name: v if isinstance(v, str) else json.dumps(v) for name, v in declared.items()}
+    return " ".join(f"{flag} {shlex.quote(f'{name}={value}')}" for name, value in values.items())
+
+
+def to_declare(results: Sequence[Result], flag: str | None = None) -> Iterator[str]:
+    """A line for each subject, with every declaration that it needs: as keywords, or after each `flag`."""
+    needed: dict[str | None, dict[str, Any]] = {}
+    for result in results:
+        for name, value in (result.undeclared or {}).items() if result.status == "failed" else ():
+            own = needed.setdefault(result.subject, {})
+            own[name] = list(dict.fromkeys([*own.get(name, ()), *value])) if name == "mutates" else value
+    for subject, declared in needed.items():
+        line = f"If {subject} is meant to be so, declare:  {as_keywords(declared)}"
+        if flag and len({r.subject for r in results}) == 1:
+            line = f"If {subject} is meant to be so, add:  {_as_flags(declared, flag)}"
+        elif flag:  # A flag would apply to the other subjects too.
+            line += f"  in its decorator, or check it alone with:  {_as_flags(declared, flag)}"
+        yield line
+
+
+def closing(report: Report, flag: str | None = None) -> list[str]:
+    """The lines that end a report: what was not checked, the remarks, and what to declare."""
+    items = [f"{'' if n else 'Not checked:':<12} {item}" for n, item in enumerate(not_checked(report))]
+    return [*map(printable, [*items, *remarks(report), *to_declare(report.results, flag)])]
+
+
+def summary(report: Report) -> str:
     return (
         ", ".join(f"{count} {status}" for status, count in report.counts.items()) + f"  (seed {report.seed})"
     )
 
 
-def report_text(report: "Report") -> str:
-    notes = "\n".join([*map(printable, [*skips(report), *remarks(report)]), summary(report)])
-    return "\n\n".join([*map(block, causes(report.results)), notes])
+def report_text(report: Report) -> str:
+    return "\n\n".join([*map(block, causes(report.results)), "\n".join([*closing(report), summary(report)])])

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from threading import Event
 from typing import Any, TypeVar
 
 from lmcheck.core.comparison import Comparison
@@ -20,6 +21,8 @@ LIBRARIES = ("numpy", "torch", "jax")
 BUILT_IN: dict[str, "Kind"] = {}
 #: The latest of the user's kinds of each name.
 OWN: dict[str, "Kind"] = {}
+#: The catalogue sets this once it has every built-in kind. Any later kind is the user's, whatever its keywords.
+CATALOGUE_CLOSED = Event()
 
 
 @dataclass(frozen=True)
@@ -129,10 +132,10 @@ class Kind(Traits):
             raise UsageError(
                 f"A Kind takes no `{word}`. Declarations go to lmcheck.subject or lmcheck.check."
             )
-        traits: dict[str, Any] = {"by_position": bool(built_in), **built_in}
+        is_ours = bool(built_in) and not CATALOGUE_CLOSED.is_set()
+        traits: dict[str, Any] = {"by_position": is_ours, **built_in}
         super().__init__(**traits)
         self.name, self.reference, self.reference_array = name, reference, reference_array
-        is_ours = bool(built_in) and self.listed
         self.inputs = _validated(name, inputs, own=not is_ours)
         self.laws: dict[str, Law] = {}
         self.own_laws: dict[str, Callable[..., Any]] = {}

@@ -63,13 +63,18 @@ def inputs_of(case: Case) -> Inputs:
     return {name: decoder.value(value) for name, value in case["inputs"].items()}
 
 
+def has_input(case: Case) -> bool:
+    """False for an inconclusive law on which no gap was seen. A baseline holds it, but there is nothing to replay."""
+    return "doubt" not in case
+
+
 def target_of(case: Case) -> Target | None:
     return Target(**case["target"]) if case["target"] else None
 
 
 def saved(result: Result) -> Result:
     """Write a result's case, if it has one. A digest in the name keeps one run from replacing another's."""
-    if result.evidence is None:
+    if result.evidence is None or not has_input(result.evidence):
         return result
     case = {
         key: value for key, value in result.evidence.items() if key != "passes"
@@ -132,6 +137,8 @@ def validated(case: Any, where: str, cure: str = _REMAKE) -> Case:
             raise unknown("law", case["law"], LAWS, "`lmcheck laws` lists them all.")
         if not isinstance(case.get("calls", 0), int):
             raise ValueError("its count of calls is no whole number")
+        if not isinstance(case.get("assumed", {}), dict):
+            raise ValueError("what it assumes is not a set of declarations")
         if (case["dtype"] in PRECISIONS) != (own or LAWS[case["law"]].kind.typed):
             raise ValueError(f"{case['dtype']!r} is not a dtype of that law")
         if (target := target_of(case)) and not (

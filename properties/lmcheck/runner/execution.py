@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -14,9 +14,9 @@ from lmcheck.catalogue import THEORY, law_named
 from lmcheck.core.comparison import Comparison
 from lmcheck.core.describe import describe
 from lmcheck.core.encoding import Opaque
-from lmcheck.core.errors import Fault, OutOfDomain, Skip, UsageError, one_line
+from lmcheck.core.errors import Fault, Lacks, OutOfDomain, Skip, Unchecked, UsageError, one_line
 from lmcheck.core.precision import precision_named
-from lmcheck.core.results import Result
+from lmcheck.core.results import LACKING, Result
 from lmcheck.engine.function import Function
 from lmcheck.engine.probe import Probe
 from lmcheck.engine.shared_laws import laws_of
@@ -24,17 +24,12 @@ from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Inputs
 from lmcheck.inputs.specs import Fixed
 from lmcheck.runner import cases, doubts
-from lmcheck.runner.explanation import Explanation, explained
+from lmcheck.runner.explanation import Explanation, explained, surviving
 from lmcheck.runner.passes import Passes
 from lmcheck.runner.search import Search, Trial, evaluate
 from lmcheck.runner.tasks import Settings, Task, dtypes_for, task_for
 
-_OFFSET_TIER = (
-    "it is right for inputs that differ in their last place; subtracting the maximum first would cure it"
-)
-_LESS_ACCURATE = (
-    "a sound but less accurate algorithm could give this, such as one that keeps a sum in half precision"
-)
+_WARNING = "the gap is small, and a sound but less accurate algorithm could have it"
 #: The most calls that a replay makes to reach a fault that depends on earlier ones.
 _MOST_REPEATS = 20_000
 
@@ -47,6 +42,9 @@ class Monitor:
 
     def follow(self, passes: Passes) -> None:
         """Hears where the search will keep some inputs that pass."""
+
+    def found(self, result: Callable[[], Result]) -> None:
+        """Hears how to report a finding, before it is explained."""
 
     def watch(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -61,7 +59,7 @@ def execute(
         with quietly():
             return run.result()
     except Skip as reason:
-        return run.report("skipped", message=str(reason))
+        return run.report("skipped", message=str(reason), cause=LACKING if isinstance(reason, Lacks) else "")
     except UsageError:
         raise
     except Exception as error:
@@ -91,34 +89,91 @@ class Execution:
         self.probe: Probe = (subject.kind.probe or Function)(subject, precision, bridge, monitor.watch)
         self.probe.seed = settings.seed
         self.passes = Passes()
+        #: What went wrong while a finding was being explained.
+        self.broken: list[str] = []
         monitor.follow(self.passes)
 
     def result(self) -> Result:
-        task, stale = self.task, False
+        try:
+            result = self._checked()
+        except Unchecked as reason:
+            result = self._doubt(str(reason))
+        known = self.task.known
+        if known is None or self.task.replay or "status" not in known or result.status == "expected":
+            return result
+        # An entry that is no failure excuses nothing worse, and one with no input excuses no gap.
+        excused = {"warned", known["status"]} - {"failed"}
+        has_gap = result.evidence is not None and cases.has_input(result.evidence)
+        if not result.fails(self.settings.strict):
+            return replace(result, stale=result.status != known["status"])
+        if result.status in excused and (cases.has_input(known) or not has_gap):
+            return replace(result, status="expected", evidence=known)
+        return result
+
+    def _checked(self) -> Result:
+        task, known, stale = self.task, self.task.known, False
         if (broken := self.prepare()) is not None:
-            is_known = task.known and not task.replay and task.known["cause"] == broken.comparison.cause
+            is_known = known and not task.replay and known["cause"] == broken.comparison.cause
             return self._expected(broken) if is_known else self._finding(None, broken)
         search = Search(self.law, self.probe, self.law.given(self.probe), self.monitor.announce, self.passes)
-        if task.known is not None:
-            if not task.replay and (spread := self._spread(task.known)) is not None:
+        if known is not None and cases.has_input(known):
+            if task.replay:
+                if (trial := self.replayed(known)) is None:
+                    raise Unchecked("the saved input lies outside what this subject is declared to take")
+                search.examples = 1
+                return self._finding(search, trial)
+            if (spread := self._spread(known)) is not None:
                 result = self._finding(search, spread)
                 return replace(
                     result, note="a fault has spread to an input that passed when the baseline was made."
                 )
-            trial = self.replayed(task.known)
-            if task.replay:
-                if trial is None:
-                    raise Skip("the saved input lies outside what this subject is asked")
-                search.examples = 1
-                return self._finding(search, trial)
-            stale = trial is None or not self.report(trial.comparison.verdict).fails(self.settings.strict)
-            # An input that was wrong and now raises shows a new fault.
-            if trial is not None and not stale and trial.comparison.cause in ("", task.known["cause"]):
-                return self._expected(trial)
-        search.run(self.settings)
+            trial = self.replayed(known)
+            if "status" in known:  # It did not fail, so the search goes on for an input that does.
+                search.worst = trial if trial and trial.comparison.verdict != "passed" else None
+            else:
+                stale = trial is None or not self.report(trial.comparison.verdict).fails(self.settings.strict)
+                # An input that was wrong and now raises shows a new fault.
+                if trial is not None and not stale and trial.comparison.cause in ("", known["cause"]):
+                    return self._expected(trial)
+        self._search(search)
         if search.worst is None:
-            return self.report("skipped", message=_why_nothing_was_asked(search), left_out=search.left_out)
+            return self._untried(search)
         return replace(self._finding(search, search.worst), stale=stale)
+
+    def _search(self, search: Search) -> None:
+        try:
+            search.run(self.settings)
+        except Exception:
+            if search.worst is None or not search.worst.comparison.failed:
+                raise
+            with surviving("shrinking the input", self.broken):
+                raise
+
+    def _untried(self, search: Search) -> Result:
+        """The result of a law that no input reached. It is skipped only if the law is about other inputs."""
+        subject, name = self.probe.subject, self.law.id.partition("/")[2]
+        if search.left_out:
+            return self._doubt("`accepts` turned every input away", left_out=search.left_out)
+        if search.unanswered:
+            return self._doubt(f"the reference has no answer to any of its inputs: {search.unanswered[0]}")
+        if search.source.unreached:
+            return self._doubt(search.source.unreached)
+        if name in ("matches_reference", "gradient") or (
+            name in subject.kind.own_laws and not subject.declared
+        ):
+            return self._doubt("no input could be judged, so the law was never tried")
+        raise Skip("none of its inputs suits this subject")
+
+    def _doubt(self, doubt: str, **fields: Any) -> Result:
+        """An inconclusive result with no input to show."""
+        cause = doubt.partition(",")[0]
+        evidence = cases.document(self.task, self.probe.device, {}, "") | {
+            "status": "inconclusive",
+            "doubt": doubt,
+        }
+        return self.report(
+            "inconclusive", details=(("but", doubt),), cause=cause, evidence=evidence, **fields
+        )
 
     def _spread(self, known: dict[str, Any]) -> Trial | None:
         """A failure on an input that passed when the baseline's entry was made."""
@@ -208,32 +263,36 @@ class Execution:
                 fields["note"] = search.source.note
         doubt = doubts.unsettled(search, self.settings) if search and not self.task.replay else None
         if doubt and trial.comparison.verdict in ("passed", "warned"):
-            return self.report(
-                "inconclusive", details=(("but", doubt),), cause=doubt.partition(",")[0], **fields
-            )
+            return self._doubt(doubt, **fields)
         if trial.comparison.verdict == "passed":
             return self.report("passed", **fields)
         found = Explanation(trial)
         if search is not None and self.settings.shrink:
+            if trial.comparison.failed:
+                self.monitor.found(lambda: self._failure(Explanation(trial), fields))
             found = explained(search, trial, self._passes if self.settings.explain else None)
         return self._failure(found, fields)
 
     def _failure(self, found: Explanation, fields: dict[str, Any]) -> Result:
         trial, comparison = found.trial, found.trial.comparison
         needs = list(dict.fromkeys(trial.needs))
-        details = [*self._described(trial), *comparison.lines]
+        details, broken = list(comparison.lines), [*self.broken, *found.broken]
+        with surviving("describing the input", broken):
+            details = [*self._described(trial), *details]
         if found.where:
             details.append(("where", found.where))
         details += _labelled("needs", [need.words for need in needs])
         details += [("but", reason) for reason in found.untried]
-        if comparison.verdict == "warned":
-            vague = self.probe.budget == "measured" or "cotangent" in trial.inputs
-            details.append(("but", _LESS_ACCURATE if vague else _OFFSET_TIER))
+        details += [("but", reason) for reason in broken[:1]]
+        if comparison.verdict == "warned" and "but" not in dict(comparison.lines):
+            details.append(("but", _WARNING))
         cause = comparison.cause or found.diagnosis or ""
         if self.probe.laws_overlap and self.law.kind is not THEORY and not comparison.cause:
             cause = "layout" if any(need.about == "layout" for need in needs) else "value"
         evidence = cases.document(self.task, self.probe.device, trial.inputs, cause)
-        if found.calls:
+        if not comparison.failed:
+            evidence["status"] = comparison.verdict
+        elif found.calls:
             evidence["calls"] = found.calls
         elif self.passes.stored and not any(need.about == "history" for need in needs):
             evidence["passes"] = self.passes.stored
@@ -266,11 +325,3 @@ class Execution:
 
 def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
     return [("and" if place else label, line) for place, line in enumerate(lines)]
-
-
-def _why_nothing_was_asked(search: Search) -> str:
-    if search.left_out:
-        return "`accepts` turned every input away"
-    if search.unanswered:
-        return f"the reference has no answer to any of its inputs: {search.unanswered[0]}"
-    return "no valid input suits this subject"

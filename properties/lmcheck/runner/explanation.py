@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from lmcheck.core.comparison import Findings
-from lmcheck.core.errors import Fault, OutOfDomain
+from lmcheck.core.errors import Fault, OutOfDomain, one_line
 from lmcheck.core.memory import arrays_in, entries_in
 from lmcheck.core.precision import is_floating
 from lmcheck.engine.array_probe import ArrayProbe
@@ -32,7 +32,8 @@ _TOO_LARGE = (
 class Explanation:
     """`calls` is how many the subject had been through, if the failure depends on that.
 
-    `untried` says which known mistakes could not be tried, where no cause was found.
+    `untried` says which known mistakes could not be tried, where no cause was found. `broken` says which
+    steps of the explanation raised.
     """
 
     trial: Trial
@@ -40,39 +41,67 @@ class Explanation:
     diagnosis: str | None = None
     calls: int | None = None
     untried: Sequence[str] = ()
+    broken: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def surviving(step: str, broken: list[str]) -> Iterator[None]:
+    """Note in `broken` whatever a step raises, since a failure stands even if it cannot be explained."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        broken.append(
+            f"lmcheck's explanation broke while it was {step} ({one_line(error)}); the finding stands"
+        )
 
 
 def explained(search: Search, first: Trial, passes: Passes | None) -> Explanation:
-    """Without `passes`, the failure is only shrunk."""
-    calls = search.probe.subject.memo.get("calls")
-    if first.comparison.failed and (history := _history(search, first)) is not None:
-        first.needs = [Need(history, "history")]
-        # A model's law may know more about state that is carried over.
-        return Explanation(first, None, _findings(first).likely, calls)
-    trial = first if first.description is None else search.shrunk(first)
-    found = Explanation(trial)
+    """Without `passes`, the failure is only shrunk. It raises only if mpmath contradicts our own reference."""
+    found, calls = Explanation(first), search.probe.subject.memo.get("calls")
+    with surviving("trying the input again", found.broken):
+        if first.comparison.failed and (history := _history(search, first)) is not None:
+            first.needs, found.calls = [Need(history, "history")], calls
+            # A model's law may know more about state that is carried over.
+            found.diagnosis = _findings(first).likely
+            return found
+    with surviving("shrinking the input", found.broken):
+        found.trial = first if first.description is None else search.shrunk(first)
+    trial = found.trial
     if not trial.comparison.failed:
         return found
-    search.probe.calls = trial.calls
-    if trial.calls and np.isfinite(trial.comparison.ratio):
-        search.probe.confirm()
+    _confirm(search, found)
     if passes is None:
         return found
-    findings = _findings(trial)
-    trial.needs = [*map(Need, findings.needs)] or trial.needs
+    with surviving("looking into the failure", found.broken):
+        findings = _findings(trial)
+        trial.needs, found.diagnosis = [*map(Need, findings.needs)] or trial.needs, findings.likely
     if isinstance(search.probe, ArrayProbe) and search.law.id.endswith(("/matches_reference", "/gradient")):
-        where = _where(search, search.probe, first)
-        if where and BUT_THE_FIRST in where and not any(trial.comparison.index):
-            where = (
-                None  # The first input spared its first row by chance, since the shrunk one is wrong there.
-            )
-        found.where = where or _where(search, search.probe, trial)
-        trial.needs += _large_entries(search, trial)
-    convention = None if trial.description is None else other_convention(search, trial, passes)
-    found.diagnosis = convention or diagnose(search, trial) or findings.likely
-    if isinstance(search.probe, Function) and trial.calls and not found.diagnosis:
-        found.untried = list(_untried(search.probe, trial))
+        with surviving("looking for a pattern", found.broken):
+            where = _where(search, search.probe, first)
+            # If the shrunk input is wrong in its first row, the first input spared that row by chance.
+            by_chance = where and BUT_THE_FIRST in where and not any(trial.comparison.index)
+            found.where = where if where and not by_chance else _where(search, search.probe, trial)
+            trial.needs += _large_entries(search, trial)
+    with surviving("trying the known mistakes", found.broken):
+        convention = None if trial.description is None else other_convention(search, trial, passes)
+        found.diagnosis = convention or diagnose(search, trial) or found.diagnosis
+        if isinstance(search.probe, Function) and trial.calls and not found.diagnosis:
+            found.untried = list(_untried(search.probe, trial))
     return found
+
+
+def _confirm(search: Search, found: Explanation) -> None:
+    search.probe.calls, contradiction = found.trial.calls, None
+    if found.trial.calls and np.isfinite(found.trial.comparison.ratio):
+        with surviving("checking its reference", found.broken):
+            try:
+                search.probe.confirm()
+            except ArithmeticError as error:
+                contradiction = error
+    if contradiction is not None:
+        raise contradiction
 
 
 def _untried(probe: Function, trial: Trial) -> Iterator[str]:

@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lmcheck.core.errors import one_line
+from lmcheck.core.errors import UsageError, one_line
+from lmcheck.core.results import Result
 from lmcheck.inputs.source import Inputs
 from lmcheck.runner import cases
 from lmcheck.runner.execution import Monitor
@@ -32,21 +33,25 @@ class Journal(Monitor):
     tried: int = 0
     passes: Passes | None = None
 
+    def __post_init__(self) -> None:
+        self._trace = self.path.with_name(f"{os.getpid()}.trace")
+        _write(self._trace, "")  # Later, a failure to make it would be taken for the subject's.
+
     def follow(self, passes: Passes) -> None:
         self.passes = self.passes or passes  # Later ones belong to the trials of a diagnosis.
 
     def announce(self, inputs: Inputs) -> None:
         self.tried += 1
         record = cases.document(self.task, None, inputs, "", compression=0)
-        draft = self.path.with_suffix(".draft")
         passes = self.passes.stored if self.passes else []
-        draft.write_text(json.dumps({"inputs": record["inputs"], "tried": self.tried, "passes": passes}))
-        self.path.unlink(missing_ok=True)  # Renaming over a file makes some file systems flush it to disk.
-        draft.rename(self.path)
+        _write(self.path, json.dumps({"inputs": record["inputs"], "tried": self.tried, "passes": passes}))
+
+    def found(self, result: Callable[[], Result]) -> None:
+        _write(self.path.with_suffix(".found"), json.dumps(asdict(result()), default=float))
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        with watchdog(self.timeout, self.path.with_name(f"{os.getpid()}.trace")):
+        with watchdog(self.timeout, self._trace):
             try:
                 yield
             except Exception as error:
@@ -58,6 +63,19 @@ class Journal(Monitor):
         if not self.is_healthy():
             self.path.with_name(f"{os.getpid()}.device").write_text(json.dumps(found))
             os._exit(1)
+
+
+def _write(path: Path, text: str) -> None:
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_text(text)
+        path.unlink(missing_ok=True)  # Renaming over a file makes some file systems flush it to disk.
+        draft.rename(path)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write a scratch file in {path.parent}: {error.strerror}. "
+            "Make room there, or set TMPDIR to another folder."
+        ) from None
 
 
 @contextmanager
@@ -74,6 +92,12 @@ def watchdog(seconds: float, trace: Path) -> Iterator[None]:
 def last_record(path: Path) -> dict[str, Any]:
     """The last `inputs`, how many were `tried`, and some `passes`."""
     return dict(json.loads(path.read_bytes())) if path.exists() else {"inputs": {}, "tried": 0}
+
+
+def found_so_far(path: Path) -> Result | None:
+    """The failure that was being explained, if there was one."""
+    file = path.with_suffix(".found")
+    return Result.from_json(json.loads(file.read_bytes())) if file.exists() else None
 
 
 def device_error(file: Path) -> str | None:

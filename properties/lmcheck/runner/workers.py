@@ -28,12 +28,21 @@ from lmcheck.core.streams import forgiving
 from lmcheck.engine.subject import Subject
 from lmcheck.runner import cases
 from lmcheck.runner.execution import execute
-from lmcheck.runner.journal import Journal, device_error, importing_at, last_record, stack_of, watchdog
+from lmcheck.runner.journal import (
+    Journal,
+    device_error,
+    found_so_far,
+    importing_at,
+    last_record,
+    stack_of,
+    watchdog,
+)
 from lmcheck.runner.tasks import Settings, Task, tasks_for
 
 Answer = TypeVar("Answer")
 #: Seconds that an import is always allowed, since a short --timeout is meant for calls.
 IMPORT_TIMEOUT = 120.0
+_KEPT = ("dtype", "device", "examples", "worst_ratio", "measures", "note", "cause", "evidence", "budget")
 
 
 class _Worker(SpawnProcess):
@@ -89,7 +98,8 @@ class Workers:
                 yield place, future.result()
             except ProcessExpired as death:
                 yield place, self._after_death(tasks[place], settings, journals[place], death)
-            journals[place].unlink(missing_ok=True)
+            for file in (journals[place], journals[place].with_suffix(".found")):
+                file.unlink(missing_ok=True)
 
     def _left_by(self, death: ProcessExpired, suffix: str) -> Path:
         """A file of a dead worker. The one that ends in "import" exists only while a target is imported."""
@@ -111,6 +121,12 @@ class Workers:
         else:
             spoilt = device_error(self._left_by(death, "device"))
             cause, found = "crashed", spoilt or f"it killed its process ({_ending(death)})"
+        if (first := found_so_far(journal)) is not None:
+            details = (
+                *first.details,
+                ("but", f"the search for a cause was cut short: on a later input, {found}"),
+            )
+            return task.result(first.status, details=details, **{key: getattr(first, key) for key in _KEPT})
         record = last_record(journal)
         inputs = cases.inputs_of(record)
         evidence = cases.document(task, settings.device or "cpu", inputs, cause)

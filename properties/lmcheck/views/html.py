@@ -28,11 +28,12 @@ h2 { margin-top: 2rem; border-bottom: 1px solid #d0d7de } h3 { font-size: 1rem; 
 table { border-collapse: collapse; font-size: .85rem } td, th { border: 1px solid #d0d7de; padding: .15rem .5rem }
 td { text-align: center } th { font-weight: 500 } tbody th { text-align: left } td a { color: inherit; display: block }
 section { border: 1px solid #d0d7de; border-radius: 6px; margin: 1rem 0; overflow: hidden }
-section h3, section p, dl { padding: .4rem .8rem; margin: 0 } small { color: #57606a }
+section h3, dl { padding: .4rem .8rem; margin: 0 } small { color: #57606a }
 dl { display: grid; grid-template-columns: 5rem 1fr; gap: .1rem .8rem } dt { color: #57606a }
 dd { margin: 0; font: .85rem/1.6 ui-monospace, monospace; overflow-wrap: anywhere; white-space: pre-wrap }
 svg { width: 100%; font-size: 12px } line { stroke: #d0d7de } line.limit { stroke: #cf222e }
 p, li { overflow-wrap: anywhere } ul { padding-left: 1.2rem } .count.none { color: #57606a; border: 1px solid #d0d7de }
+.declare { font: .85rem/1.6 ui-monospace, monospace; background: #f0f2f4; padding: .4rem .8rem; border-radius: 6px }
 .plot { display: grid; grid-template-columns: fit-content(40%) 1fr; font-size: .85rem }
 .plot span { overflow-wrap: anywhere } .plot svg { overflow: visible; width: calc(100% - 3rem); margin: 0 1.5rem }
 @media (max-width: 40rem) {
@@ -43,14 +44,14 @@ p, li { overflow-wrap: anywhere } ul { padding-left: 1.2rem } .count.none { colo
 _DECADES = (-4, 3)
 
 
-def render(report: Report) -> str:
+def render(report: Report, flag: str | None = None) -> str:
     groups = wording.causes(report.results) + [[r] for r in report.results if r.status == "expected"]
     anchors = {id(result): f"finding-{n}" for n, group in enumerate(groups) for result in group}
     counts = "".join(
         f'<span class="count {status if n else "none"}">{_MARKS[status]} {n} {status}</span>'
         for status, n in report.counts.items()
     )
-    skips = "".join(f"<li>{_text(line)}</li>" for line in wording.skips(report))
+    skips = "".join(f"<li>{_text(line)}</li>" for line in wording.not_checked(report))
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
@@ -59,9 +60,10 @@ def render(report: Report) -> str:
         f"<h1>lmcheck: {'ok' if report.ok else 'not ok'}</h1><p>{counts}</p>",
         f"<p><small>Seed {report.seed}. {_text(versions)}</small></p>",
         *(f"<p>{_text(remark)}</p>" for remark in wording.remarks(report)),
+        *(f'<p class="declare">{_text(line)}</p>' for line in wording.to_declare(report.results, flag)),
         "<h2>Findings</h2>" * bool(groups),
         *(_finding(group, anchors[id(group[0])]) for group in groups),
-        f"<h2>Skipped</h2><ul>{skips}</ul>" if skips else "",
+        f"<h2>Not checked</h2><ul>{skips}</ul>" if skips else "",
         *diffs.sections(report),
         "<h2>Worst error over budget</h2><p>One dot for each law and dtype. Right of the red line, "
         "rounding cannot explain the error.</p>",
@@ -80,9 +82,8 @@ def _finding(group: list[Result], anchor: str) -> str:
     rows = "".join(
         f"<dt>{_text(k)}</dt><dd>{_text(v)}</dd>" for k, v in wording.facts(first) + wording.commands(first)
     )
-    heading = f'<h3 class="{first.status}">{first.status.upper()} {_text(first.title)}</h3>'
-    statement = f"<p>{_text(first.statement)} <small>{_text(wording.also(group))}</small></p>"
-    return f'<section id="{anchor}">{heading}{statement}<dl>{rows}</dl></section>'
+    title = f"{first.status.upper()} {_text(first.title)} <small>{_text(wording.also(group))}</small>"
+    return f'<section id="{anchor}"><h3 class="{first.status}">{title}</h3><dl>{rows}</dl></section>'
 
 
 def _grid(results: list[Result], anchors: dict[int, str]) -> str:

@@ -9,16 +9,16 @@ from lmcheck.core import wording
 from lmcheck.core.results import Report, Result
 
 FORMAT = 1
-_INTERNAL = ("statement", "details", "cause", "evidence")
+_INTERNAL = ("statement", "details", "cause", "evidence", "undeclared")
 
 
-def render(report: Report) -> str:
+def render(report: Report, flag: str | None = None) -> str:
     results = [
         {f.name: getattr(r, f.name) for f in fields(Result) if f.name not in _INTERNAL}
         for r in report.results
     ]
     whole = {"seed": report.seed, "versions": report.versions, "ok": report.ok, "counts": report.counts}
-    remarks = [*wording.skips(report), *wording.remarks(report)]
+    remarks = [line.lstrip() for line in wording.closing(report, flag)]
     return document(
         **whole, strict=report.strict, interrupted=report.interrupted, remarks=remarks, results=results
     )

@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 from lmcheck.core import wording
 from lmcheck.core.results import Report, Result
 
-_ELEMENTS = {"error": "error", "skipped": "skipped", "inconclusive": "skipped", "expected": "skipped"}
+_ELEMENTS = {"error": "error", "skipped": "skipped", "expected": "skipped"}
 
 
-def render(report: Report) -> str:
+def render(report: Report, flag: str | None = None) -> str:
     suite = ElementTree.Element("testsuite", name="lmcheck")
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {"seed": report.seed, **report.counts}.items():
@@ -22,8 +22,8 @@ def render(report: Report) -> str:
     if report.interrupted:
         case = ElementTree.SubElement(suite, "testcase", classname="lmcheck", name="finished")
         ElementTree.SubElement(case, "error", message="The run was cut short: these are the results so far.")
-    if remarks := [*wording.skips(report), *wording.remarks(report)]:
-        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(wording.printable, remarks))
+    if remarks := wording.closing(report, flag):
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(remarks)
     tags = Counter(element.tag for element in suite.iter())
     for attribute, tag in (
         ("tests", "testcase"),
@@ -39,7 +39,7 @@ def render(report: Report) -> str:
 
 
 def _case(result: Result, strict: bool) -> ElementTree.Element:
-    name = f"{result.law}[{result.dtype}]" if result.dtype else result.law
+    name = wording.printable(f"{result.law}[{result.dtype}]" if result.dtype else result.law)
     case = ElementTree.Element("testcase", classname=wording.printable(result.subject or "theory"), name=name)
     tag = "failure" if result.fails(strict) else _ELEMENTS.get(result.status)
     if tag is not None:

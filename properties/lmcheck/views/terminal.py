@@ -56,18 +56,19 @@ def _logged_progress(total: int) -> Callable[[Result], None]:
         if done < total and monotonic() - last >= _QUIET_SECONDS:
             last = monotonic()
             with suppress(OSError, UnicodeError):  # A closed log must not end the run.
-                print(f"lmcheck: {done} of {total} checks done ({result.law})", file=sys.stderr, flush=True)
+                line = f"lmcheck: {done} of {total} checks done ({printable(result.law)})"
+                print(line, file=sys.stderr, flush=True)
 
     return advance
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: Report, console: Console, flag: str | None = None) -> None:
     for group in wording.causes(report.results):
         text = Text(wording.block(group))
         text.stylize(f"bold {_COLOURS[group[0].status]}", 0, len(group[0].status))
         console.print(text, end="\n\n", soft_wrap=True)
     console.print(_table(report))
-    for line in ("", *wording.skips(report), *diffs.lines(report), *wording.remarks(report)):
+    for line in ("", *diffs.lines(report), *wording.closing(report, flag)):
         console.print(Text(printable(line)), soft_wrap=True)
     console.print(
         Text(f"\n{wording.summary(report)}", "bold green" if report.ok else "bold red"), soft_wrap=True
