@@ -135,11 +135,11 @@ def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_read(monkey
         lmcheck.check("hf:./large")
 
 
-def test_gradients_that_will_not_fit_are_skipped(monkeypatch):
+def test_gradients_that_will_not_fit_are_inconclusive(monkeypatch):
     model = tiny("llama", "cpu").model
     monkeypatch.setattr(room, "free_bytes", lambda device: 0)
     (result,) = lmcheck.check(model, laws="gradient_padding").results
-    assert (result.status, "comparing gradients needs" in result.message) == ("skipped", True)
+    assert (result.status, "comparing gradients needs" in result.message) == ("inconclusive", True)
 
 
 def test_float64_gradients_that_will_not_fit_are_not_tried(monkeypatch):

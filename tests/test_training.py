@@ -112,10 +112,8 @@ class Rounded(Convolutional):
         (Rounded(100, 5e-4), "passed"),
         (Rounded(0, 5e-4), "inconclusive"),
         (Rounded(900, 2e-3), "inconclusive"),
-        (Rounded(100, 2e-3, once=True), "passed"),
-        (Rounded(100, 8e-3, once=True), "inconclusive"),
-        (Rounded(0, 3e-4, once=True), "inconclusive"),
-        (Rounded(0, 0.1, once=True), "inconclusive"),
+        (Rounded(100, 2e-3, once=True), "inconclusive"),
+        (Rounded(0, 0.1, once=True), "failed"),
         (Rounded(900, 0.1), "failed"),
     ],
 )

@@ -14,6 +14,7 @@ from lmcheck.core.describe import telling_apart
 from lmcheck.core.errors import UsageError
 from lmcheck.core.precision import FLOAT64, MARGIN, Array, is_floating
 from lmcheck.core.results import Report, Result, Status
+from lmcheck.core.verdict import Allowance, judge, verdict_of
 from lmcheck.differences import USEFUL, Differences, LossAndGradients, Slope
 from lmcheck.runner.execution import quietly
 from lmcheck.runner.reporting import report_of
@@ -25,6 +26,10 @@ _UPSTREAM = -0.5
 _STOPS = (
     "differences see through a stop-gradient. If one is meant, as in a straight-through estimator, "
     "compute its value outside the function"
+)
+_UPSTREAM_OF_ONE = (
+    "no backward pass of torch was seen, so its upstream gradient was not varied. "
+    "To check a custom one, multiply the loss by 0.7 before you differentiate it."
 )
 
 
@@ -94,6 +99,7 @@ class _Checker:
             diagnosis=verdict.diagnosis,
             statement="The gradient gives the slope of the loss in every direction.",
             details=tuple(details),
+            note=_UPSTREAM_OF_ONE if verdict.status == "passed" and self._ignoring_upstream is None else None,
         )
 
     def _verdict(self, name: str) -> _Verdict:
@@ -112,7 +118,7 @@ class _Checker:
         if verdict.status == "inconclusive" and self._precise is not None:
             verdict = self._in_float64(name, self._precise) or verdict
         if verdict.status != "failed":
-            return self._ignoring_upstream.get(name, verdict)
+            return (self._ignoring_upstream or {}).get(name, verdict)
         held = self._with_stops_held
         if held is not None and _judged(name, held, held.slopes(name, self.generator)).status == "passed":
             return verdict._replace(
@@ -163,10 +169,10 @@ class _Checker:
         return None
 
     @cached_property
-    def _ignoring_upstream(self) -> dict[str, _Verdict]:
-        """The last operation of a loss always gets an upstream gradient of 1, so torch's is changed to see it used."""
+    def _ignoring_upstream(self) -> dict[str, _Verdict] | None:
+        """The tensors whose gradient does not scale with torch's upstream one, or None if that cannot be changed."""
         if self.torch is None:
-            return {}
+            return None
         usual, again, scaled = (
             self.torch.Upstream(),
             self.torch.Upstream(),
@@ -178,9 +184,9 @@ class _Checker:
             self._calling(lambda: again)(self.point)
             _, gradients = self.plain.read(self._calling(lambda: scaled)(self.point))
         except Exception:  # A compiled function may refuse to be listened to.
-            return {}
+            return None
         if not usual.passes or not len(usual.passes[-1]) == len(again.passes[-1]) == len(scaled.passes[-1]):
-            return {}
+            return None
         # What the function does to the gradients afterwards, such as adding weight decay, need not scale.
         leaves = zip(*(map(as_numpy, run.passes[-1]) for run in (usual, again, scaled)), strict=True)
         if not any(_is_near(a, b, 0.01) and not self._scales(a, c) for a, b, c in leaves):
@@ -216,7 +222,8 @@ class _Checker:
 
 def _judged(name: str, differences: Differences, slopes: list[Slope]) -> _Verdict:
     worst = max(slopes, key=lambda slope: slope.ratio)
-    if worst.ratio > 1:
+    gap, allowance = abs(worst.measured - worst.claimed), Allowance(MARGIN * worst.error + 1e-300)
+    if verdict_of(judge(gap, allowance, worst.size)) == "failed":
         claimed, measured = telling_apart(worst.claimed, worst.measured)
         found = f"the gradient for {name} gives a slope of {claimed}, where the loss has {measured}"
         return _Verdict("failed", worst.ratio, f"{found} ± {MARGIN * worst.error:.1g}")

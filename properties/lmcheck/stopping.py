@@ -17,7 +17,8 @@ from lmcheck.engine.subject import declare
 from lmcheck.models import paths
 from lmcheck.models.guarded import Guarded
 from lmcheck.models.kinds import LM
-from lmcheck.models.probe import PLAIN_UNITS, Model
+from lmcheck.models.probe import Model
+from lmcheck.models.rounding import ROUNDING_UNITS
 from lmcheck.runner.execution import quietly
 from lmref import Decoding
 from lmref.exact.ngram import ExactNGram
@@ -119,7 +120,7 @@ def _of_members(made: Any, decoding: Decoding) -> Tightness:
         return np.asarray(row)
 
     next_probs([])
-    roundoff = min(0.5, PLAIN_UNITS * 2 * max(probe.precision.u, guarded.precision.u) * guarded.size)
+    roundoff = min(0.5, ROUNDING_UNITS * 2 * max(probe.precision.u, guarded.precision.u) * guarded.size)
     prefixes = 48 if probe.costly else 500
     found = enumerate_bounds(
         next_probs, decoding, prefixes=prefixes, max_length=limit - 1, roundoff=roundoff, eos=ends

@@ -1,5 +1,6 @@
 """Targets that name a model: hf:, hf-tiny:, onnx:, gguf:, openai: and arpa:."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -10,7 +11,7 @@ from lmcheck.catalogue import kind_named
 from lmcheck.core.errors import UsageError
 from lmcheck.engine.subject import Subject, declare
 from lmcheck.models.capabilities import Scores, ScoresNext, can
-from lmcheck.models.handling import ADAPTERS, Adapted
+from lmcheck.models.handling import ADAPTERS, Adapted, Libraries
 from lmref.ngram import ArpaError, read_arpa
 from lmref.ngram.printed import ArpaModel
 
@@ -26,6 +27,11 @@ def of_live_model(value: Any, kind: str | None, declared: dict[str, Any]) -> Sub
         return _subject(type(value).__name__, value, declared, "lm")
     if not isinstance(value, type) and hasattr(value, "vocab_size") and kind in (None, "lm", "masked_lm"):
         return _subject(type(value).__name__, value, declared, kind)
+    if kind in ("lm", "masked_lm") and _needs_arguments(value):
+        raise UsageError(
+            f"{getattr(value, '__name__', type(value).__name__)} takes arguments, and is no torch module. Put it in "
+            "a class with `vocab_size` and `logits(ids)`, which takes a NumPy array [T] and returns one [T, V]."
+        )
     return None
 
 
@@ -39,11 +45,44 @@ def _adapted(made: Any, subject: Subject) -> Adapted | None:
     if _is_plain_module(made) and subject.kind.name == "lm":
         adapter = optional("lmcheck.adapters.plain_module", "torch")
         sizes = subject.declared.get("vocab_size"), subject.declared.get("max_length")
-        return Adapted(adapter.checked(made, *sizes), adapter.PlainModule, sizes)
+        model = adapter.checked(made, *sizes)
+        return Adapted(model, adapter.PlainModule, (*sizes, model.is_last_only))
     return None
 
 
+def _float64_mode() -> Any:
+    if "torch" not in sys.modules:
+        return None
+    return optional("lmcheck.adapters.torch_rerun", "torch").TracedFloat64()
+
+
+def _uses_jax(call: Callable[[], Any]) -> bool:
+    """JAX is told to refuse arrays from the host, so a call that uses it raises."""
+    if (jax := sys.modules.get("jax")) is None:
+        return False
+    try:
+        with jax.transfer_guard_host_to_device("disallow_explicit"):
+            call()
+    except Exception as error:  # Any other error is left for the laws to find.
+        return "host-to-device transfer" in str(error)
+    return False
+
+
 ADAPTERS.append(_adapted)
+Libraries.float64_mode, Libraries.uses_jax = _float64_mode, _uses_jax
+
+
+def _needs_arguments(value: Any) -> bool:
+    """Whether it is a network or a function of ids, and so cannot be something that makes a model."""
+    if isinstance(value, type) or _is_module(value) or not callable(value):
+        return False
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        return True
+    except ValueError:  # Compiled code may have no signature.
+        return False
+    return False
 
 
 def _has_members(value: Any) -> bool:

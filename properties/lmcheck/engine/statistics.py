@@ -54,7 +54,8 @@ def chance(
     ratio = float(_surprise(np.array(share), trials.size, np.array(low), np.array(high)))
     if ratio <= 1:
         return Comparison("passed", ratio)
-    words = f"{what}: {share:.4g} of {trials.size:,}, where {(low + high) / 2:.4g} is expected"
+    expected = f"{(low + high) / 2 * trials.size:,.{1 if (low + high) * trials.size < 20 else 0}f}"
+    words = f"{what}: {np.count_nonzero(trials):,} of {trials.size:,}, where about {expected} are expected"
     return _failure(
         draws, words, ratio, event, arguments, (low + high) / 2, abs(share - (low + high) / 2) / 2
     )

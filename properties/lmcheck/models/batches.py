@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from lmcheck.core.errors import OutOfDomain
 from lmcheck.inputs.random_plans import seeds
 from lmcheck.inputs.source import Given, Inputs, Need, Source
-from lmcheck.models.inputs import special_ids
+from lmcheck.models.handling import PAST_A_WINDOW
+from lmcheck.models.inputs import special_ids, usual_length
 from lmcheck.models.probe import Model
 
 
@@ -39,8 +40,11 @@ def batches(*, split: bool, padded: bool = False) -> Given:
         if model.costly:
             fixed = [Batch((3, 7), 2, 2, True, model.seed), Batch((2, 6, 4), 3, 0, False, model.seed)]
             return Source(None, fixed if split else fixed[:1], build, _simpler, _reseeded)
-        share = 0.0 if model.member("slow_to_call") else 0.1  # The runner always draws two.
-        return Source(_drawn(), _boundaries(model), build, _simpler, _reseeded, share=share)
+        share = 0.0 if model.is_slow else 0.1  # The runner always draws two.
+        strategy = _drawn().map(
+            lambda b: replace(b, lengths=tuple(usual_length(model, n) for n in b.lengths))
+        )
+        return Source(strategy, _boundaries(model), build, _simpler, _reseeded, share=share)
 
     return source
 
@@ -59,7 +63,7 @@ def arrays(model: Model, batch: Batch) -> Inputs:
 
 
 def _boundaries(model: Model) -> list[Batch]:
-    longest = min(model.max_length, 300)
+    longest = min(model.max_length, max(300, model.member("attention_window", 0) + PAST_A_WINDOW))
     usual = [
         Batch((2, 5), 2),
         Batch((4, 4), 2, spare=3, special=True),
@@ -67,7 +71,7 @@ def _boundaries(model: Model) -> list[Batch]:
         Batch((2, 7, 5, 8, 3, 6), 3, special=True, seed=3),
         Batch((longest, max(2, longest // 2)), 2, seed=5),
     ]
-    if model.member("slow_to_call"):
+    if model.is_slow:
         return usual
     return [*usual, Batch((3, 3, 3), 3, seed=1), Batch((2, 3, 4) * 6, 9, seed=4)]
 

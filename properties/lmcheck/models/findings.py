@@ -21,7 +21,8 @@ Route = tuple[Any, ...]
 
 
 def agrees(model: Model, ours: Route, reference: Route, **how: bool) -> bool:
-    return model.same(path(*ours), path(*reference), **how).verdict == "passed"
+    comparison = model.same(path(*ours), path(*reference), **how)
+    return comparison.verdict == "passed" and all(comparison.resolved.values())
 
 
 def differs(model: Model, ours: Route, reference: Route, **how: bool) -> bool:

@@ -1,8 +1,9 @@
-"""Judging two ways to a model's gradient against each other. docs/budgets.md gives the rule."""
+"""Judging two ways to a model's gradient against each other. docs/budgets-models.md gives the rule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,23 +13,22 @@ from lmcheck.core.comparison import Comparison, Witness
 from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, OutOfDomain
 from lmcheck.core.precision import FLOAT32, Array, Precision
-from lmcheck.core.verdict import Verdict
-from lmcheck.models import paths
+from lmcheck.core.verdict import Allowance, verdict_of
+from lmcheck.models import paths, settling
 from lmcheck.models.batches import Batch, arrays
-from lmcheck.models.capabilities import Trains, can
-from lmcheck.models.findings import others
 from lmcheck.models.guarded import Guarded, abridged
-from lmcheck.models.probe import PLAIN_UNITS, Model, Path, call_source
+from lmcheck.models.probe import Model, Path, call_source
+from lmcheck.models.rounding import is_half, usual_rounding
+from lmcheck.models.settling import Remeasured, Ruling
 
 Gradient = Mapping[str, Array]
-#: As shares of a gradient: a gap that is always rounding in float32, and one that mixed precision stays under.
-PLAIN, DAMNING = 2.0**-13, 2.0**-6
-#: Large logits raise the first of them, up to this.
-_MOST_PLAIN = 2.0**-10
-#: With large logits, the odd batch rounds by up to this many times the raised limit.
-_STRAY = 4
-#: PLAIN and DAMNING in a half precision that cannot be upcast, in units of its epsilon.
-_HALF_PLAIN, _HALF_DAMNING = 8, 24
+#: As shares of a gradient in float32: a gap that is not worth a closer look, one that counts as rounding without
+#: being measured, the same with very large logits, and one that mixed precision stays under.
+_NEGLIGIBLE, ROUNDING, _MOST_ROUNDING, CEILING = 2.0**-16, 2.0**-13, 2.0**-10, 2.0**-6
+#: ROUNDING and CEILING in half precision, in units of its epsilon.
+_HALF_ROUNDING, _HALF_CEILING = 8, 24
+#: A rerun in float64 holds this many more gradients, counting their float64 shadows.
+_RERUN_COPIES = 7
 #: Some gradients are exactly zero, as that of a key's bias is, so each is measured against at least this share of all.
 _LEAST_SHARE = 0.01
 _USUAL = Batch((8, 8), 1)
@@ -50,23 +50,25 @@ def same_gradient(model: Model, ours: Path, reference: Path) -> Comparison:
     except Fault as fault:
         made = "".join((first.made or second.made)[-1:])
         raise Fault(f"{fault}, in {made}", fault.cause, _witness(model, ours, reference)) from fault
-    precision = max(model.precision, first.precision, second.precision, FLOAT32, key=lambda p: p.u)
-    gap = gap_between(model, a, b, precision)
-    del a, b
-    verdict, allowed, basis = _rule(model, gap.share, precision, ours, reference)
-    if verdict == "passed":
-        return Comparison("passed", min(gap.share / allowed, 1.0))
+    precision = max(model.precision, second.precision, FLOAT32, key=lambda p: p.u)
+    each = _gaps(model, a, b, precision)
+    del a
+    ruling = _ruling(model, each, b, precision, ours, reference)
+    shares, gap = np.array([gap.share for gap in each]), max(each, key=lambda gap: gap.share)
+    resolved = {"the gradient": ruling.resolves(shares)}
+    if ruling.is_rounding:
+        return Comparison("passed", ruling.ratio, resolved=resolved)
     found = f"{number(100 * gap.share, 3)}% of the gradient of {gap.name}"
     if np.isinf(gap.share):
         found = f"the gradient of {gap.name} is not finite"
+    explains = f"{number(100 * ruling.allowed, 2)}% ({settling.in_words(ruling, model, precision)})"
     lines = (
         ("called", abridged(first.made)),
         ("against", abridged(second.made)),
-        ("gap", f"{found}; rounding explains {number(100 * allowed, 2)}% ({basis})"),
+        ("gap", f"{found}; rounding explains {explains}"),
     )
-    return Comparison(
-        verdict, gap.share / allowed, lines, witness=_witness(model, ours, reference, gap, allowed)
-    )
+    witness = _witness(model, ours, reference, gap, ruling.allowed)
+    return Comparison(verdict_of(ruling.outcomes), ruling.ratio, lines, witness=witness, resolved=resolved)
 
 
 def _run(route: Path, model: Guarded) -> Gradient:
@@ -75,12 +77,17 @@ def _run(route: Path, model: Guarded) -> Gradient:
 
 
 def gap_between(model: Model, a: Gradient, b: Gradient, precision: Precision = FLOAT32) -> Gap:
+    """Return the gap of the parameter whose gradient is furthest from the reference's, which is `b`."""
+    return max(_gaps(model, a, b, precision), key=lambda gap: gap.share)
+
+
+def _gaps(model: Model, a: Gradient, b: Gradient, precision: Precision) -> list[Gap]:
     """By Euclidean length. A gradient can be small by cancellation, so its usual length counts too."""
     usual = _usual_lengths(model)
-    sizes = {name: max(_length(b.get(name, 0.0)), usual.get(name, 0.0)) for name in {*a, *b}}
+    sizes = {name: max(_length(b.get(name, 0.0)), usual.get(name, 0.0)) for name in {*a, *b, *usual}}
     whole = _length(np.nan_to_num(np.array(list(sizes.values())), nan=0, posinf=0))
-    least = whole if precision.u > FLOAT32.u else _LEAST_SHARE * whole
-    gaps = [Gap(0.0)]
+    least = whole if is_half(precision) else _LEAST_SHARE * whole
+    gaps = []
     for name in sorted(sizes):
         if name in a and name in b and a[name].shape != b[name].shape:
             raise Fault(
@@ -89,87 +96,78 @@ def gap_between(model: Model, a: Gradient, b: Gradient, precision: Precision = F
         size = max(sizes[name], least, FLOAT32.tiny)
         share = _distance(a.get(name, 0.0), b.get(name, 0.0)) / size
         gaps.append(Gap(share, name, size) if np.isfinite(share) else Gap(np.inf, name))
-    return max(gaps, key=lambda gap: gap.share)
+    return gaps or [Gap(0.0)]
 
 
-def _rule(
-    model: Model, gap: float, precision: Precision, ours: Path, reference: Path
-) -> tuple[Verdict, float, str]:
-    half = precision.u > FLOAT32.u
-    if half:
-        plain, damning = _HALF_PLAIN * 2 * precision.u, _HALF_DAMNING * 2 * precision.u
-    else:
-        plain, damning = _plain_share(model), DAMNING
-    if gap <= plain or np.isinf(gap):
-        return "passed" if gap <= plain else "failed", plain, f"in {precision.name}"
-    higher = _gap_in_float64(model, ours, reference) if model.precision is FLOAT32 else None
-    if higher is not None and higher > max(plain, gap / 4):
-        return "failed", plain, "the gap stays in float64"
-    if higher is None and (tolerance := model.member("tolerance")) is not None:
-        plain = damning = max(plain, tolerance)
-        if gap <= plain:
-            return "passed", plain, "the declared tolerance"
-    if gap > damning and _gap_on_other_ids(model, ours, reference, precision) > damning / 4:
-        return "failed", damning, f"at most, in {precision.name}"
-    if higher is not None:
-        return "passed", damning, "the gap goes in float64"
-    may_be_a_stray = not half and plain > PLAIN and gap <= _STRAY * plain
-    if may_be_a_stray and gap <= damning and _gap_on_other_ids(model, ours, reference, precision) <= plain:
-        return "passed", _STRAY * plain, "the gap goes on other ids"
-    return "inconclusive", plain, "at least; with_dtype, dtype or tolerance on the model would settle it"
+def _ruling(
+    model: Model, each: list[Gap], b: Gradient, precision: Precision, ours: Path, reference: Path
+) -> Ruling:
+    shares, usual = np.array([gap.share for gap in each]), _allowance(model, precision)
+    ruling = Ruling.of(shares, usual, 1.0, f"in {precision.name}")
+    if not ruling.is_rounding and (tolerance := model.tolerance()):
+        return Ruling.of(shares, Allowance(max(ruling.allowed, tolerance)), 1.0, "the declared tolerance")
+    is_worth_it = is_half(precision) or not model.costly
+    if not _NEGLIGIBLE < shares.max() < np.inf or (ruling.is_rounding and not is_worth_it):
+        return ruling
+
+    def remeasured() -> Iterator[Remeasured]:
+        routes = partial(_run, ours), partial(_run, reference)
+        room = _RERUN_COPIES * sum(value.nbytes for value in b.values())
+        copy = not ruling.is_rounding
+        for run in settling.reruns(model, *routes, copy=copy, member="gradient", room=room):
+            left = {gap.name: gap.share for gap in _gaps(model, run.ours, run.reference, run.precision)}
+            noise = gap_between(model, b, run.reference, precision).share
+            floor = max(_NEGLIGIBLE, 8 * run.precision.u)
+            yield Remeasured(np.array([left.get(gap.name, 0) for gap in each]), floor, noise, *run[3:])
+
+    def again() -> float:
+        return gap_between(model, _run(ours, Guarded(model.lent, model)), b, precision).share
+
+    return settling.settled(model, shares, 1.0, usual, remeasured(), again) or ruling
 
 
-def _plain_share(model: Model) -> float:
+def _allowance(model: Model, precision: Precision) -> Allowance:
     """A gap in the scores moves the probabilities, and so the gradient, by that share. It grows with the logits."""
+    if is_half(precision):
+        return Allowance(_HALF_ROUNDING * 2 * precision.u, ceiling=_HALF_CEILING * 2 * precision.u)
     if model.precision is not FLOAT32:
-        return PLAIN
+        return Allowance(ROUNDING, ceiling=CEILING)
     memo = model.subject.memo
     if "usual logit" not in memo:
         guarded = Guarded(model.lent, model, recorded=False)
         with suppress(Fault):  # The laws of the scores report it.
             paths.full_pass(guarded, arrays(model, _USUAL)["ids"][0])
         memo["usual logit"] = guarded.size
-    return float(np.clip(PLAIN_UNITS * 2 * FLOAT32.u * memo["usual logit"], PLAIN, _MOST_PLAIN))
-
-
-def _gap_in_float64(model: Model, ours: Path, reference: Path) -> float | None:
-    """A failed calibration is not a failed law."""
-    if not can(model.converted("float64"), Trains):
-        return None
-    try:
-        a, b = (_run(route, Guarded(model.converted("float64"), model)) for route in (ours, reference))
-    except Fault:
-        return None
-    return gap_between(model, a, b).share
-
-
-def _gap_on_other_ids(model: Model, ours: Path, reference: Path, precision: Precision) -> float:
-    """Rounding can tip a ReLU or a router, which moves a gradient far. That does not happen twice running.
-
-    A row's first id is never a target, and all that follows depends on it.
-    """
-    ids = ours.arguments[0]
-    nudged = np.hstack([others(model, ids[:, :1]), ids[:, 1:]])
-    a, b = (
-        route.function(Guarded(model.lent, model), nudged, *route.arguments[1:])
-        for route in (ours, reference)
-    )
-    return gap_between(model, a, b, precision).share
+    rounding = np.clip(usual_rounding(FLOAT32, memo["usual logit"]), ROUNDING, _MOST_ROUNDING)
+    return Allowance(rounding, ceiling=CEILING)
 
 
 def _usual_lengths(model: Model) -> dict[str, float]:
+    """Return each gradient's length on an ordinary batch. A constant obeys every invariance, so it is a fault."""
     memo = model.subject.memo
     if "usual gradient" not in memo:
         if model.native.vocab_size == 1:
             raise OutOfDomain
         ids, mask = arrays(model, _USUAL).values()
-        gradient = paths.accumulated(Guarded(model.lent, model), ids, mask, 1)
+        guarded = Guarded(model.lent, model)
+        gradient = paths.accumulated(guarded, ids, mask, 1)
         lengths = {name: _length(value) for name, value in gradient.items()}
-        if not any(lengths.values()):  # Zeros obey every invariance.
+        if not any(lengths.values()):
             raise Fault("gradient is zero for every parameter, as when it is read after zero_grad()", "zero")
+        rarest = np.bincount(ids.ravel(), minlength=model.native.vocab_size)[::-1].argmin()
+        other = paths.accumulated(guarded, np.full_like(ids, model.native.vocab_size - 1 - rarest), mask, 1)
+        if all(_is_alike(value, other.get(name)) for name, value in gradient.items()):
+            raise Fault(
+                "gradient is nearly the same for any ids, as when it returns the weights, or an earlier gradient",
+                "constant",
+            )
         memo["usual gradient"] = {name: size for name, size in lengths.items() if np.isfinite(size)}
     usual: dict[str, float] = memo["usual gradient"]
     return usual
+
+
+def _is_alike(a: Array, b: Array | None) -> bool:
+    return b is not None and a.shape == b.shape and _distance(a, b) <= CEILING * _length(a)
 
 
 def _wide(values: Array | float) -> Array:

@@ -1,6 +1,7 @@
 """A model behind a guard that checks each call's shape and arguments, and keeps a record."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -35,16 +36,24 @@ _MEMBERS = (
 class Guarded:
     """`size` is the largest score seen, `precision` the coarsest dtype, and `made` the calls in words.
 
+    `stated` is the coarsest dtype that a variant says it has. Each call is made `within` a context, if one is given.
     With `remembered`, `logits` and `batch_logits` are not called again on the same arguments.
     """
 
     def __init__(
-        self, model: Any, probe: Handler, *, recorded: bool = True, remembered: Remembered | None = None
+        self,
+        model: Any,
+        probe: Handler,
+        *,
+        recorded: bool = True,
+        remembered: Remembered | None = None,
+        within: AbstractContextManager[Any] | None = None,
     ) -> None:
         self._model, self._probe, self._recorded = model, probe, recorded
-        self._remembered = remembered
+        self._remembered, self._within = remembered, within or nullcontext()
         self.size = 1.0
         self.precision: Precision = FLOAT64
+        self.stated: Precision = FLOAT64
         self.made: list[str] = []
         # The calls of a variant count as calls of the model that it belongs to.
         self._owner, self._prefix = self, ""
@@ -64,7 +73,7 @@ class Guarded:
     def variants(self) -> dict[str, "Guarded"]:
         guarded = {}
         for name, variant in self._probe.variants_of(self._model).items():
-            guarded[name] = other = Guarded(variant, self._probe, recorded=False)
+            guarded[name] = other = Guarded(variant, self._probe, recorded=False, within=self._within)
             other._owner, other._prefix, other.made = self, f"variants()[{name!r}].", self.made
         return guarded
 
@@ -78,7 +87,12 @@ class Guarded:
         if remembered and (known := remembered.get(*given)) is not None:
             self._note(name, known)
             return known if name == "logits" else _padded(known, given[1])
-        answer = self._probe.guarded(lambda: member(*state, *copies, **keywords))
+
+        def call() -> Any:
+            with self._within:
+                return member(*state, *copies, **keywords)
+
+        answer = self._probe.guarded(call)
         if not all(identical(a, b) for a, b in zip(given, copies, strict=True) if isinstance(a, np.ndarray)):
             raise Fault(f"{name} changed its argument", "changed")
         if name == "gradient":
@@ -129,6 +143,7 @@ class Guarded:
         self._coarsen(precision_of(scores))
         if self._owner is not self and (stated := getattr(self._model, "dtype", None)) is not None:
             self._coarsen(precision_named(stated))
+            self._owner.stated = max(self._owner.stated, precision_named(stated), key=lambda p: p.u)
         if not scores.ndim or not scores.size:
             return
         values = scores.astype(np.float32) if scores.itemsize < 4 else scores

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmcheck.core.comparison import Witness
-from lmcheck.core.errors import Fault, Skip, UsageError
+from lmcheck.core.errors import Fault, Lacks, Skip, Unchecked, UsageError
 from lmcheck.core.precision import FLOAT32, FLOAT64, Precision, precision_named, precision_of
 from lmcheck.engine.probe import Probe
 from lmcheck.engine.subject import Subject, named_keywords
@@ -17,8 +17,9 @@ from lmcheck.models.validation import validated
 
 COSTLY_VOCABULARY, UNDECLARED_LENGTH = 8192, 64
 _COSTLY_CAP, _CHEAP_CAP = 264, 4100
-#: Room past a window for a chunk of several ids, and for single steps after it.
-_PAST_A_WINDOW = 5
+#: A kernel skips only the tiles that lie wholly outside the window, which may take two tiles of 128. A chunk and
+#: single steps follow.
+PAST_A_WINDOW = 2 * 128 + 5
 _SHOWN_IDS = 40
 #: A model may use these names for something else, so each counts only if it takes this many arguments.
 _ARGUMENT_COUNTS = {"packed_logits": 2, "gradient": 3, "variants": 0}
@@ -38,6 +39,15 @@ class Adapted(NamedTuple):
 ADAPTERS: list[Callable[[Any, Subject], Adapted | None]] = []
 
 
+class Libraries:
+    """What only the adapters can do, since it takes a framework. They set these."""
+
+    #: Makes a context that runs torch in float64 and keeps a `Trace`, or gives None if torch is not loaded.
+    float64_mode: Callable[[], Any] = lambda: None
+    #: Says whether a call hands arrays to JAX.
+    uses_jax: Callable[[Callable[[], Any]], bool] = lambda call: False
+
+
 class _Lent:
     """Stands for a probe's working model without holding it, so that it can give way to another copy."""
 
@@ -51,6 +61,9 @@ class _Lent:
 class Handler(Probe):
     """A probe of a subject that makes a model. What it learns goes in the subject's memo, for the next law."""
 
+    #: How far the reference path was from float64, on the latest input whose gap stayed there.
+    noise_at_failure = np.inf
+
     @cached_property
     def native(self) -> Any:
         """The model as it was made."""
@@ -60,7 +73,8 @@ class Handler(Probe):
             if not self._is_a_module:
                 made = self.guarded(made, Witness("subject()"))
             memo["adapted"] = next(filter(None, (adapt(made, self.subject) for adapt in ADAPTERS)), None)
-            memo["model"] = validated(memo["adapted"].model if memo["adapted"] else made, self)
+            adapted = memo["adapted"]
+            memo["model"] = validated(adapted.model if adapted else made, self, is_adapted=bool(adapted))
         return memo["model"]
 
     @cached_property
@@ -74,7 +88,7 @@ class Handler(Probe):
         if not self.upcast:
             return self.native
         if (wider := self.converted("float32")) is None:
-            raise Skip(self.subject.memo["refusal"])
+            raise Unchecked(self.subject.memo["refusal"])
         return wider
 
     @property
@@ -107,6 +121,24 @@ class Handler(Probe):
         return bool(self.member("costly", self.native.vocab_size > COSTLY_VOCABULARY))
 
     @property
+    def compiles(self) -> bool:
+        """Whether each new length costs a compilation, as it does in JAX."""
+        memo = self.subject.memo
+        if "compiles" not in memo:
+            score = self.member("logits") or self.model.next_logits
+            memo["compiles"] = self.guarded(lambda: Libraries.uses_jax(lambda: score(np.zeros(1, np.int64))))
+        return bool(memo["compiles"])
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether each call takes milliseconds, however small the model."""
+        return bool(self.member("slow_to_call")) or self.compiles
+
+    def float64_mode(self) -> Any:
+        """Return a new context that runs torch in float64, or None. A known mistake is not worth one."""
+        return None if self.subject.memo.get("is mutant") else Libraries.float64_mode()
+
+    @property
     def length_cap(self) -> int:
         quadratic = self.costly or not self.member("logits")
         return int(self.subject.conventions["length_cap"] or (_COSTLY_CAP if quadratic else _CHEAP_CAP))
@@ -114,10 +146,15 @@ class Handler(Probe):
     @property
     def max_length(self) -> int:
         """The longest input to try. It passes a window that lies beyond the cap, unless the cap was declared."""
-        longest, window = self.member("max_length", UNDECLARED_LENGTH), self._window
+        longest, window = self.member("max_length", UNDECLARED_LENGTH), self.window
         if window and window < longest and not self.subject.conventions["length_cap"]:
-            return int(min(longest, max(self.length_cap, window + _PAST_A_WINDOW)))
+            return int(min(longest, max(self.length_cap, window + PAST_A_WINDOW)))
         return int(min(longest, self.length_cap))
+
+    @property
+    def window(self) -> int | None:
+        window: int | None = self.member("attention_window", self.member("receptive_field"))
+        return window
 
     def member(self, name: str, default: Any = None) -> Any:
         value = getattr(self.model, name, None)
@@ -151,27 +188,35 @@ class Handler(Probe):
             )
         if self.max_length < self.member("max_length", UNDECLARED_LENGTH):
             notes.append(f"lengths stop at {self.max_length:,}; --declare length_cap=N raises that.")
-        if self.member("max_length") is None and (self._window or 0) >= self.max_length:
-            notes.append(f"no input passes its window of {self._window:,}; give the model a max_length.")
+        if self.member("max_length") is None and (self.window or 0) >= self.max_length:
+            notes.append(f"no input passes its window of {self.window:,}; give the model a max_length.")
+        elif self.member("max_length") is None and self.member("attention_window"):
+            notes.append(
+                f"lengths stop at {self.max_length}, under a tile past the window; give the model a max_length."
+            )
+        if self.compiles:
+            notes.append("JAX compiles each new length, so only a few lengths were tried.")
         self.note = " ".join(filter(None, notes)) or None
 
     def require(self, feature: str) -> None:
         unsupported = self.member("unsupported", {})
+        if feature == "gradient" and (reason := self.member("no_room_for_gradients")):
+            raise Unchecked(f"{reason}; free some, or leave out the laws of the gradient")
         if feature in unsupported and self.member(feature) is None:
             raise Skip(unsupported[feature])
         if feature in _ASSUMED:
             return
         if feature == "half_precision":
             if self.native_precision.u <= FLOAT32.u:
-                raise Skip("the model is not in float16 or bfloat16")
+                raise Lacks("the model is not in float16 or bfloat16")
             self.precision = self.native_precision  # The law that asks this runs the model as it was made.
         elif feature == "checkpointing":
             if feature not in named_keywords(self.model.gradient, 3):
-                raise Skip("`gradient` takes no keyword `checkpointing`; add it to turn this law on")
+                raise Lacks("`gradient` takes no keyword `checkpointing`; add it to turn this law on")
         elif feature == "output" and self.member("output", "logits") == "logits":
-            raise Skip('logits need not be normalised; set output to "log_probs" or "probs" if they are')
+            raise Lacks('logits need not be normalised; set output to "log_probs" or "probs" if they are')
         elif self.member(feature) is None:
-            raise Skip(f"the model has no `{feature}`; add it to turn this law on")
+            raise Lacks(f"the model has no `{feature}`; add it to turn this law on")
         elif feature in _ARGUMENT_COUNTS and not _takes(self.member(feature), _ARGUMENT_COUNTS[feature]):
             raise Skip(f"the model's `{feature}` is not a method of {_ARGUMENT_COUNTS[feature]} arguments")
         elif feature == "gradient":
@@ -227,11 +272,6 @@ class Handler(Probe):
     def _is_a_module(self) -> bool:
         """A network can be called, but it is the model itself, and not something that makes one."""
         return hasattr(self.subject.function, "forward") and not isinstance(self.subject.function, type)
-
-    @property
-    def _window(self) -> int | None:
-        window: int | None = self.member("attention_window", self.member("receptive_field"))
-        return window
 
     def _drop_copies(self) -> None:
         memo = self.subject.memo

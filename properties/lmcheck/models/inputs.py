@@ -12,9 +12,12 @@ from lmcheck.core.errors import OutOfDomain
 from lmcheck.core.precision import Array
 from lmcheck.inputs.random_plans import seeds
 from lmcheck.inputs.source import Given, Inputs, Need, Source
+from lmcheck.models.handling import PAST_A_WINDOW
 from lmcheck.models.probe import Model
 
 _PATTERNS = ("random", "special", "random", "repeated", "random", "alternating")
+#: The lengths that a model gets if each one costs a compilation, beside its longest and the edges of its window.
+_FEW_LENGTHS = (1, 2, 3, 5, 9, 33)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,11 @@ def special_ids(probe: Model) -> list[int]:
     )
 
 
+def usual_length(probe: Model, length: int) -> int:
+    """Return the length itself or, for a model that compiles each one, the next below it among a few."""
+    return max((n for n in _FEW_LENGTHS if n <= length), default=length) if probe.compiles else length
+
+
 def as_generation_pads(mask: Array, cuts: list[int]) -> bool:
     """Whether the pads all lie on the left, and none comes as a single step."""
     steps = [chunk for chunk in np.split(mask, cuts, axis=1) if chunk.shape[1] == 1]
@@ -89,6 +97,7 @@ def plans(shape: Shape, data: Callable[[Model, Array, Array, Plan], Inputs], *, 
             _simpler,
             maker.reseeded,
             share * (0.1 if probe.costly else 0.3 if maker.slow else 1),
+            note=maker.left_out(),
         )
 
     return source
@@ -102,10 +111,20 @@ class _Maker:
             padding = "left"
         self.sides = [side for side in shape.sides if padding in ("both", side) or len(shape.sides) == 1]
         #: Each call takes milliseconds, however small the model, so it is given fewer inputs and steps.
-        self.slow = bool(probe.member("slow_to_call"))
+        self.slow = probe.is_slow
         self.field = probe.member("receptive_field")
         # Without the window itself, assume that the receptive field spans up to four layers of it.
         self.window = probe.member("attention_window", self.field and (self.field - 1) // 4 + 1)
+
+    def left_out(self) -> str | None:
+        """Return the padding that this law could have tried, and does not, in words."""
+        if not self.shape.batch or len(self.shape.sides) == 1:
+            return None
+        if len(self.sides) == 1:
+            return f"only {self.sides[0]} padding was tried, since the model takes no other."
+        if self.shape.cuts and self.probe.window and self.probe.window < self.longest:
+            return "pads between real ids were tried only within the window, whose slots they use up."
+        return None
 
     def boundaries(self) -> Iterator[Plan]:
         costly, longest = self.probe.costly, self.longest
@@ -115,6 +134,10 @@ class _Maker:
         edges = [w + step for w in (self.field, self.window) if w for step in (-1, 0, 1, 2, w + 1)]
         if costly:  # Each row of a batch is also run alone, so batches get only every other length.
             powers = [9, 33] if self.shape.batch else [9, 17, 33, 65]
+        if self.probe.compiles:
+            powers = list(_FEW_LENGTHS)
+        if self.probe.member("attention_window") and not few:
+            edges.append(self.window + PAST_A_WINDOW)
         lengths = {1, 2, 3, 5, *edges, *powers}
         if self.shape.cuts in ("chunks", "documents") and not self.shape.batch and longest >= 4:
             whole = self.plan(4, 0)
@@ -135,18 +158,18 @@ class _Maker:
             many = self.plan(min(longest, 40), 0)
             yield replace(many, cuts=tuple(range(1, len(many.ids[0]))))
         if self.shape.batch and not costly:
-            counts = (1, 17) if self.slow else (1, 9, 17, 33, 65)
-            yield from (self.plan(min(6, longest), rows, rows) for rows in counts)
+            counts = (1, 2, 17) if self.slow else (1, 2, 9, 17, 33, 65)
+            yield from (self.plan(usual_length(self.probe, min(6, longest)), rows, rows) for rows in counts)
         yield from self._look_alikes() if self.shape.batch else self._vocabulary()
 
     def _look_alikes(self) -> Iterator[Plan]:
         """Rows that differ in nothing but their padding, since they hold only an id that pads often do."""
         for seed, filler in enumerate({0, self.probe.member("pad", 0) % self.probe.model.vocab_size}):
-            plan = self.plan(min(6, self.longest), 6 * seed, 4)
+            plan = self.plan(usual_length(self.probe, min(6, self.longest)), 6 * seed, 4)
             yield Plan.of(np.full(np.shape(plan.ids), filler), np.array(plan.mask), plan.cuts, plan.seed)
         if self.shape.cuts and "left" in self.sides and self.longest >= 5:
-            # A short prompt, whose padding fills the first chunk of a long one.
-            yield Plan.of(np.array(self.plan(5, 0, 2).ids), np.array([[1] * 5, [0, 0, 0, 1, 1]]), (2, 4), 0)
+            # A short prompt, whose padding is the whole first chunk of a long one.
+            yield Plan.of(np.array(self.plan(5, 0, 2).ids), np.array([[1] * 5, [0, 0, 1, 1, 1]]), (2, 4), 0)
 
     def _vocabulary(self) -> Iterator[Plan]:
         """Every id of a small vocabulary, since one rare id may be the only one with an outlier."""
@@ -156,7 +179,8 @@ class _Maker:
             if self.shape.cuts and not (self.probe.costly or self.shape.sparse) and 0 < size <= 32 * room
             else ()
         ):
-            ids = np.array([[0, *range(start, min(start + room, size))]])
+            stop = start + room if self.probe.compiles else min(start + room, size)
+            ids = np.array([[0, *range(start, stop)]]) % size
             yield Plan.of(ids, np.ones_like(ids), (1,), start)
 
     def plan(self, length: int, seed: int, rows: int | None = None) -> Plan:
@@ -170,7 +194,9 @@ class _Maker:
 
     def drawn(self, length: int, seed: int) -> Plan | None:
         """Hypothesis always starts with a single id, which a costly model has had among its boundaries."""
-        return None if length == 1 and self.probe.costly else self.plan(length, seed)
+        return (
+            None if length == 1 and self.probe.costly else self.plan(usual_length(self.probe, length), seed)
+        )
 
     def reseeded(self, plan: Plan, seed: int) -> Plan:
         if seed % 2:
@@ -194,10 +220,12 @@ class _Maker:
         if self.shape.cuts == "one":
             if length > self.probe.length_cap:  # The scores past the window are those to be compared.
                 return [length - 1]
-            return [length - 1 if seed % 3 == 2 else int(generator.integers(1, length))]
+            return [
+                usual_length(self.probe, length - 1 if seed % 3 == 2 else int(generator.integers(1, length)))
+            ]
         if self.shape.cuts == "documents":
             return sorted(generator.integers(1, length, 1 + seed % 4).tolist())
-        start, way = int(generator.integers(1, length)), seed % 3
+        start, way = usual_length(self.probe, int(generator.integers(1, length))), seed % 3
         steps = 5 if self.probe.costly else 300 if length == self.longest <= 600 else 40
         if self.slow:
             steps = min(steps, 20 if length == self.longest else 6)
@@ -217,6 +245,8 @@ class _Maker:
         holes_matter = bool(cuts and self.window and shape[1] > self.window)
         for index, row in enumerate(mask):
             pads = 0 if index == seed % (len(mask) + 1) else int(generator.integers(prompt))
+            if pads:
+                pads = min(prompt - 1, len(row) - usual_length(self.probe, len(row) - pads))
             if side == "left" or (side == "mixed" and index % 2):
                 row[:pads] = 0
             elif holes_matter or (cuts and seed % 5 == 4):

@@ -185,6 +185,8 @@ def _batch_chunks(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
 )
 def padded_cache(model: Model, ids: Array, mask: Array, cuts: list[int]) -> Comparison:
     """Cached decoding of a padded batch equals each row alone."""
+    if cuts and mask.argmax(1).max() > cuts[0]:  # The first chunk holds all the left pads.
+        raise OutOfDomain
     if model.member("pads_as_generation_does") and not as_generation_pads(mask, cuts):
         raise OutOfDomain
     ours = path(paths.cached_batch, ids, mask, cuts)
@@ -269,7 +271,7 @@ _ORDINARY = Shape(
 def precisions_agree(model: Model, ids: Array) -> Comparison:
     """`with_dtype` gives the same model: the two precisions differ by no more than rounding ever does."""
     return model.same(
-        path(paths.in_precision, ids, model.other_dtype), path(paths.full_pass, ids), lenient=True
+        path(paths.in_precision, ids, model.other_dtype), path(paths.full_pass, ids), across_dtypes=True
     )
 
 

@@ -86,7 +86,7 @@ def _sample(
     cut: Callable[..., Any] = np.asarray,
     back: int = 1,
 ) -> Array:
-    row = paths.log_probs(model, paths.full_pass(model, ids)[-min(back, len(ids))])
+    row = paths.log_probs(model, paths.full_pass(model, ids, slice(-back, None))[0])
     return lmref.sampler(cut(row / temperature**power), n, seed)
 
 
@@ -130,8 +130,8 @@ LM = [
         "next_logits",
         "it returns the wrong row of the full pass",
         "off by one",
-        lambda model, ids: model.logits(ids)[-min(2, len(ids))],
-        lambda model, ids: model.logits(ids)[0],
+        lambda model, ids: paths.full_pass(model, ids)[-min(2, len(ids))],
+        lambda model, ids: paths.full_pass(model, ids)[0],
     ),
     _MASK_IGNORED,
     _in(

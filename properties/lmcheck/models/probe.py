@@ -1,6 +1,6 @@
-"""Judging two paths through a model against each other. docs/budgets.md gives the rule and its evidence."""
+"""Judging two paths through a model against each other. docs/budgets-models.md gives the rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,18 +10,20 @@ from lmcheck.core.comparison import Comparison, Witness
 from lmcheck.core.describe import number, telling_apart
 from lmcheck.core.errors import Fault, OutOfDomain
 from lmcheck.core.precision import FLOAT32, FLOAT64, Array, Precision
-from lmcheck.core.verdict import Verdict
+from lmcheck.core.verdict import Allowance, verdict_of
 from lmcheck.engine.mistakes import Mistake
 from lmcheck.engine.probe import Call, Probe
-from lmcheck.models import paths
+from lmcheck.models import paths, settling
 from lmcheck.models.guarded import FLOOR, Guarded, abridged
 from lmcheck.models.handling import Handler
 from lmcheck.models.remembered import Remembered
+from lmcheck.models.rounding import NAT, is_half, most_rounding, unit, usual_rounding
+from lmcheck.models.settling import Remeasured, Ruling
 
-#: In units of eps · max|logit|: a gap that is always rounding, and one that rounding has never come near.
-PLAIN_UNITS, DAMNING_UNITS = 64, 2**15
-#: A gap may be this many times the model's own distance from a higher precision.
-NOISE_FACTOR = 8
+#: A gap in nats that is not worth a closer look: what float32 explains with logits of 16.
+_NEGLIGIBLE = usual_rounding(FLOAT32, 16)
+#: With this many ids, an input exercises every path. With at most that many, float64 costs little.
+_LONG, _SHORT = 8, 24
 #: Scores are compared this many at a time, since a long input over a large vocabulary takes gigabytes.
 _SCORES_AT_ONCE = 2**22
 
@@ -52,13 +54,13 @@ class Model(Handler):
         *,
         terms: int = 1,
         places: Any = None,
-        lenient: bool = False,
+        across_dtypes: bool = False,
         calibrated: bool = True,
     ) -> Comparison:
         """Two paths give the same log-probabilities, or the same sum of this many `terms`.
 
-        `places` labels the rows. A `lenient` comparison fails only on a gap that no rounding explains. One about
-        repeating a call is not `calibrated`, since a model that never repeats itself would look merely noisy.
+        `places` labels the rows. A comparison `across_dtypes` fails only on a gap that no rounding explains. One
+        about repeating a call is not `calibrated`, since a model that never repeats itself would look merely noisy.
         """
         shown = self.witness_of(ours, reference)
         remembered = self.remembered if calibrated else None
@@ -68,42 +70,79 @@ class Model(Handler):
         except Fault as fault:
             made = (first.made or second.made)[-1:]
             raise Fault(f"{fault}, in {''.join(made)}", fault.cause, shown) from fault
-        precision = max(
-            self.precision,
-            first.precision,
-            second.precision,
-            FLOAT32 if lenient else FLOAT64,
-            key=lambda p: p.u,
-        )
         if not a.ndim and np.isinf(b) and a != b and self.member("output") == "probs":
             raise OutOfDomain  # A probability underflowed, so the chain rule cannot be evaluated.
-        unit = (
-            2
-            * precision.u
-            * (terms * max(first.size, second.size) + (0 if a.ndim or np.isinf(b) else abs(float(b))))
-        )
-        gaps = self.gaps(a, b, precision, PLAIN_UNITS * unit)
-        gap = float(gaps.max())
-        if lenient:
-            allowed = max(min(DAMNING_UNITS * unit, 1.0), PLAIN_UNITS * unit, self.member("tolerance", 0.0))
-            verdict, basis = ("passed", "") if gap <= allowed else ("failed", "the most seen from rounding")
-        else:
-            runs = ((reference, b), (ours, a)) if calibrated else ()
-            verdict, allowed, basis = self._rule(gap, unit, precision, terms, runs)
-        if verdict == "passed":
-            return Comparison("passed", gap / allowed)
+        precision = max(self.precision, second.precision, first.stated, key=lambda p: p.u)
+        if across_dtypes and precision is FLOAT64:
+            precision = FLOAT32
+        logit = terms * second.size + (0 if b.ndim or np.isinf(b) else abs(float(b)))
+        usual = self._allowance(precision, first.precision, logit, terms)
+        negligible = min(float(np.max(usual.rounding)), terms * _NEGLIGIBLE)
+        gaps, size = self.gaps(a, b, precision, negligible), terms * NAT
+        gap, basis = float(gaps.max()), f"in {precision.name}"
+        if across_dtypes:
+            usual, basis = Allowance(most_rounding(precision, logit)), "the most seen from rounding"
+        ids = max((each.size for each in ours.arguments if isinstance(each, np.ndarray)), default=0)
+
+        def remeasured(*, copy: bool) -> Iterator[Remeasured]:
+            for run in settling.reruns(self, ours, reference, copy=copy and calibrated):
+                floor = max(negligible, 4 * unit(run.precision, logit))
+                noise = float(self.gaps(b, run.reference, precision).max()) if calibrated else 0.0
+                yield Remeasured(self.gaps(run.ours, run.reference, precision), floor, noise, *run[3:])
+
+        def again() -> float:
+            fresh = Guarded(self.lent, self, recorded=False)
+            expected = reference(fresh)
+            return float(self.gaps(ours(fresh), expected, precision).max())
+
+        ruling = Ruling.of(gaps, usual, size, basis)
+        if not ruling.is_rounding and (tolerance := self.tolerance(always=across_dtypes or not calibrated)):
+            allowed = max(ruling.allowed, terms * tolerance)
+            ruling = Ruling.of(gaps, Allowance(allowed), size, "the declared tolerance")
+        elif negligible < gap < np.inf and not across_dtypes:
+            # A wide allowance, as that of half precision, could hide a fault, so short inputs get a closer look.
+            is_worth_it = ids <= _SHORT and (is_half(precision) or not self.costly)
+            if not ruling.is_rounding or is_worth_it:
+                runs = remeasured(copy=not ruling.is_rounding)
+                ruling = settling.settled(self, gaps, size, usual, runs, again) or ruling
+        resolved = {"the scores of longer inputs" if ids >= _LONG else "the scores": ruling.resolves(gaps)}
+        if ruling.is_rounding:
+            return Comparison("passed", ruling.ratio, resolved=resolved)
         # When the input is tried again, fresh passes show whether the gap came from an earlier call.
         self.forget()
-        row = int((gaps > allowed).argmax())
+        row = int(ruling.outcomes.argmax())
         where = f"position {row}" if places is None else places[row]
         found = "got {}, expected {}".format(*telling_apart(a, b)) if not a.ndim else f"first at {where}"
+        explains = f"{number(ruling.allowed, 2)} ({settling.in_words(ruling, self, precision)})"
         lines = (
             ("called", abridged(first.made)),
             ("against", abridged(second.made)),
-            ("gap", f"{number(gap, 3)} nats, {found}; rounding explains {number(allowed, 2)} ({basis})"),
+            ("gap", f"{number(gap, 3)} nats, {found}; rounding explains {explains}"),
         )
-        result: Verdict = "failed" if verdict == "failed" else "inconclusive"
-        return Comparison(result, gap / allowed, lines, (row,), witness=replace(shown, allowed=allowed))
+        witness = replace(shown, allowed=ruling.allowed)
+        verdict = verdict_of(ruling.outcomes)
+        return Comparison(verdict, ruling.ratio, lines, (row,), witness=witness, resolved=resolved)
+
+    def _allowance(self, precision: Precision, answered_in: Precision, logit: float, terms: int) -> Allowance:
+        """Return what rounding explains before it is measured. The path on trial answered in the second dtype."""
+        cast = unit(answered_in, logit)
+        if precision is not FLOAT64:
+            return Allowance(usual_rounding(precision, logit), cast, most_rounding(precision, logit, terms))
+        # Float64 answers often come from float32 steps, unless the model says otherwise.
+        of_a_step = usual_rounding(FLOAT32, logit)
+        sound = cast if self.member("dtype") else max(cast, of_a_step)
+        return Allowance(most_rounding(FLOAT64, logit, terms), sound, of_a_step)
+
+    def tolerance(self, *, always: bool = False) -> float | None:
+        """Return the declared tolerance, and note its use. A model with a float64 copy has no need of one."""
+        tolerance: float | None = self.member("tolerance")
+        if tolerance is None or (
+            not always and self.precision is FLOAT32 and self.converted("float64") is not None
+        ):
+            return None
+        if "tolerance" not in (self.note or ""):
+            self.note = f"{self.note or ''} the declared tolerance of {tolerance:g} was used.".strip()
+        return tolerance
 
     def gaps(self, a: Array, b: Array, precision: Precision, negligible: float = 0.0) -> Array:
         """The largest difference of log-probabilities in each row; infinite for NaN."""
@@ -134,20 +173,19 @@ class Model(Handler):
             self.bridge,
             self.watch,
         )
-        mutant.subject.memo.update(float64=None, float32=None)
+        mutant.subject.memo.update({"float64": None, "float32": None, "is mutant": True})
         return mutant
 
     def alike(self, ours: Call, theirs: Call) -> bool:
         a, b = ours.output, theirs.output
-        if a.shape != b.shape or not a.size:
-            return a.shape == b.shape
         if ours.code == "sample":
             return _drawn_alike(a, b)
+        if a.shape != b.shape or not a.size:
+            return a.shape == b.shape
         # Within rounding, and no further: a fault may itself be as small as a thousandth of a nat.
         precision = max(self.precision, FLOAT32, key=lambda p: p.u)
-        units = PLAIN_UNITS if precision is FLOAT32 else 4
         size = max(1.0, float(np.abs(a[np.abs(a) < FLOOR]).max(initial=0)))
-        return bool(self.gaps(a, b, precision).max() <= units * 2 * precision.u * size)
+        return bool(self.gaps(a, b, precision).max() <= usual_rounding(precision, size))
 
     @property
     def remembered(self) -> Remembered | None:
@@ -156,53 +194,6 @@ class Model(Handler):
 
     def forget(self) -> None:
         self.subject.memo.pop("forward passes", None)
-
-    def _rule(
-        self, gap: float, unit: float, precision: Precision, terms: int, runs: tuple[tuple[Path, Array], ...]
-    ) -> tuple[str, float, str]:
-        half = precision.u > FLOAT32.u
-        plain = (4 if half else PLAIN_UNITS) * unit
-        if gap <= plain or np.isinf(gap):
-            return ("passed" if gap <= plain else "failed"), plain, f"in {precision.name}"
-        if runs and precision is FLOAT32 and (noise := self._noise(runs)) is not None:
-            allowed = max(plain, NOISE_FACTOR * noise)
-            return (
-                ("passed" if gap <= allowed else "failed"),
-                allowed,
-                "measured against float64 on this input",
-            )
-        if (tolerance := self.member("tolerance")) is not None:
-            if "tolerance" not in (self.note or ""):
-                self.note = (
-                    f"{self.note or ''} the declared tolerance of {tolerance:g} nats was used.".strip()
-                )
-            allowed = max(plain, terms * tolerance)
-            return ("passed" if gap <= allowed else "failed"), allowed, "the declared tolerance"
-        if precision is FLOAT64:  # A step inside may still run in float32.
-            damning = PLAIN_UNITS * unit * FLOAT32.u / FLOAT64.u
-        else:
-            damning = max(PLAIN_UNITS * unit, min(DAMNING_UNITS * unit, terms))
-        if gap > damning:
-            return "failed", damning, f"at most, in {precision.name}"
-        return "inconclusive", plain, "at least; with_dtype, dtype or tolerance on the model would settle it"
-
-    def _noise(self, runs: tuple[tuple[Path, Array], ...]) -> float | None:
-        """How far each path is from itself in float64. A failed calibration is not a failed law."""
-        if self.converted("float64") is None:
-            return None
-        try:
-            exact = [route(Guarded(self.converted("float64"), self, recorded=False)) for route, _ in runs]
-        except Fault:
-            return None
-        reference, ours = (
-            float(self.gaps(rows, higher, FLOAT32).max())
-            for (_, rows), higher in zip(runs, exact, strict=True)
-        )
-        # A path may give NaN in float64 alone, where its mask's constant overflows a float32 softmax.
-        if np.isinf(reference):
-            return ours if np.isfinite(ours) else None
-        # The path on trial may be noisier than the plain one, but its own fault must not excuse it.
-        return max(reference, min(ours, NOISE_FACTOR * reference))
 
     def witness_of(self, ours: Path, reference: Path) -> Witness:
         def source(route: Path) -> str:
@@ -224,6 +215,7 @@ def call_source(route: Path) -> str:
 def _drawn_alike(a: Array, b: Array) -> bool:
     """A chi-squared test of two samples. With few draws of each id, any two would pass it, so none does."""
     ids, places = np.unique(np.concatenate([a, b]), return_inverse=True)
-    ours, theirs = (np.bincount(half, minlength=len(ids)) for half in np.split(places, 2))
-    statistic = ((ours - theirs) ** 2 / (ours + theirs)).sum()
-    return bool(len(a) >= 20 * len(ids) and statistic <= len(ids) + 8 * np.sqrt(2 * len(ids)))
+    counts = np.array([np.bincount(part, minlength=len(ids)) for part in np.split(places, [len(a)])])
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    statistic = ((counts - expected) ** 2 / expected).sum()
+    return bool(min(len(a), len(b)) >= 20 * len(ids) and statistic <= len(ids) + 8 * np.sqrt(2 * len(ids)))

@@ -1,14 +1,19 @@
 """Laws of a model's `sample`."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 import lmref
 from lmcheck.core.comparison import Comparison, Witness, all_of
-from lmcheck.core.precision import FLOAT32, Array
+from lmcheck.core.errors import Fault
+from lmcheck.core.precision import Array
 from lmcheck.engine import statistics
 from lmcheck.engine.law import law
+from lmcheck.engine.probe import Call
 from lmcheck.engine.statistics import SAMPLER_WORK, SEEDS, Draws, valid_ids
 from lmcheck.engine.subject import named_keywords
 from lmcheck.inputs.source import Inputs, Source
@@ -16,9 +21,16 @@ from lmcheck.models import paths
 from lmcheck.models.guarded import Guarded
 from lmcheck.models.inputs import Plan, Shape, plans
 from lmcheck.models.kinds import LM
-from lmcheck.models.probe import PLAIN_UNITS, Model
+from lmcheck.models.probe import Model
+from lmcheck.models.rounding import usual_rounding
 
 _DRAWS, _COSTLY_DRAWS = 20_000, 1000
+#: A slow sampler's first draws: for the frequencies after a prompt of one or two ids, and for anything else.
+_FIRST_DRAWS, _FEW_FIRST_DRAWS = 1536, 192
+#: Its draws are doubled while the evidence is over this share of a failure's, which is 3.5 standard deviations.
+_SUSPICIOUS = 0.41
+#: A draw that takes this many Python calls is more than a look-up.
+_CALLS_OF_A_PASS = 30
 #: Sampling may take another path through the model than `logits`; this is far more than the two differ by.
 _PATH_NATS = 0.01
 
@@ -34,46 +46,101 @@ def prompts(model: Model) -> Source:
     source = plans(Shape(longest=lambda m: min(m.max_length, 5 if m.costly else 70)), _prompt, share=0.1)(
         model
     )
-    return replace(source, boundaries=list(source.boundaries)[:: 2 if model.costly else 4])
+    boundaries = list(source.boundaries)[:: 2 if model.costly else 4]
+    if _draws_slowly(model):  # Three short prompts, one at each temperature, and a long one.
+        note = f"`sample` is slow, so it made over {_FIRST_DRAWS:,} draws for a prompt only if they looked wrong."
+        few = [replace(plan, seed=turn) for turn, plan in enumerate(boundaries[:3] + boundaries[3:][-1:])]
+        return replace(source, boundaries=few, share=0, note=note)
+    return replace(source, boundaries=boundaries)
 
 
-def _drawn(model: Model, ids: Array, seed: int, **options: float) -> tuple[Draws, Array, Array]:
-    """Draws from a few seeds, and bounds on each id's probability."""
-    guarded, size = Guarded(model.model, model), model.model.vocab_size
-    row, temperature = (
-        paths.log_probs(guarded, paths.full_pass(guarded, ids, slice(-1, None))[0]),
-        options.get("temperature", 1),
-    )
-    total = _COSTLY_DRAWS if model.costly else _DRAWS
+def _draws_slowly(model: Model) -> bool:
+    """Whether `sample` runs the network for each draw, in a loop or as a batch. Work is counted, never timed."""
+    memo = model.subject.memo
+    if model.costly or memo.get("is mutant"):
+        return False
+    if "draws slowly" not in memo:
+        try:
+            # The first call may import or compile.
+            _, (calls, products), (more_calls, more_products) = (_work(model, n) for n in (2, 2, 10))
+        except Fault:  # The law reports it.
+            return False
+        memo["draws slowly"] = more_calls - calls > 8 * _CALLS_OF_A_PASS or more_products > 2 * products
+    return bool(memo["draws slowly"])
+
+
+def _work(model: Model, n: int) -> tuple[int, int]:
+    """Return the Python calls that n draws take, and the entries of their matrix products in torch."""
+    calls, profiler, mode = 0, sys.getprofile(), model.float64_mode()
+
+    def count(frame: Any, event: str, argument: Any) -> None:
+        nonlocal calls
+        calls += event in ("call", "c_call")
+
+    ids = np.zeros(1, np.int64)
+    if mode is not None:
+        Guarded(model.model, model, recorded=False, within=mode).sample(ids, n, 0)
+    sys.setprofile(count)
+    try:
+        Guarded(model.model, model, recorded=False).sample(ids, n, 0)
+    finally:
+        sys.setprofile(profiler)
+    return calls, 0 if mode is None else mode.trace.products
+
+
+def _bounds(model: Model, ids: Array, temperature: float) -> tuple[Array, Array]:
+    """Return the least and the most that each id's probability may be."""
+    guarded = Guarded(model.model, model)
+    row = paths.log_probs(guarded, paths.full_pass(guarded, ids, slice(-1, None))[0])
+    precision = max(model.precision, guarded.precision, key=lambda p: p.u)
+    nats = max(_PATH_NATS, model.member("tolerance", 0), usual_rounding(precision, guarded.size) / 2)
+    p = lmref.softmax(np.nan_to_num(row, nan=0, neginf=-np.inf), temperature=temperature)
+    high = np.where(np.isneginf(row), 0, np.clip(p * np.exp(nats / temperature), 1e-300, 1))
+    return p * np.exp(-nats / temperature), high
+
+
+def _tested(
+    model: Model, test: Callable[[Draws], Comparison], first: int, ids: Array, seed: int, **options: float
+) -> Comparison:
+    """Run a test on draws from consecutive seeds. A slow sampler makes `first`, and more only if they look wrong."""
+    guarded, size = Guarded(model.model, model, recorded=False), model.model.vocab_size
+    most = _COSTLY_DRAWS if model.costly else _DRAWS
+    total = first if _draws_slowly(model) else most
     n = max(1, min(total // 2, SAMPLER_WORK // size))
-    seeds = [(seed + step) % SEEDS for step in range(-(-total // n))]
     call = f"model.sample(np.array({ids.tolist()}), {n}, seed, **{options})"
     making, makers = model.script_steps()
-    steps = (*making, f"draws = np.array([{call} for seed in {seeds}])")
-    values = np.array([guarded.sample(ids, n, each, **options) for each in seeds])
-    draws = Draws(valid_ids(values, size, Witness("draws", steps=steps, helpers=makers)), steps, {})
-    u = max(model.precision.u, guarded.precision.u)
-    nats = max(
-        _PATH_NATS, model.member("tolerance", 0), (PLAIN_UNITS if u <= FLOAT32.u else 4) * u * guarded.size
-    )
-    p = lmref.softmax(np.nan_to_num(row, nan=0, neginf=-np.inf), temperature=temperature)
-    return (
-        draws,
-        p * np.exp(-nats / temperature),
-        np.where(np.isneginf(row), 0, np.clip(p * np.exp(nats / temperature), 1e-300, 1)),
-    )
+    rows: list[Array] = []
+    while True:
+        seeds = [(seed + step) % SEEDS for step in range(-(-total // n))]
+        rows += [guarded.sample(ids, n, each, **options) for each in seeds[len(rows) :]]
+        steps = (*making, f"draws = np.array([{call} for seed in {seeds}])")
+        values = valid_ids(np.array(rows), size, Witness("draws", steps=steps, helpers=makers))
+        comparison = test(Draws(values, steps, {}))
+        if comparison.failed or comparison.ratio < _SUSPICIOUS or total >= most:
+            model.calls.append(Call({}, values.ravel(), code="sample"))
+            return comparison
+        total = min(2 * total, most)
 
 
 @law(LM, given=prompts, claim="lm.next_symbol", needs=("sample",), statistical=True)
 def sample_frequencies(model: Model, ids: Array, seed: int, **options: float) -> Comparison:
     """Draws follow the scores at the given temperature: nothing impossible occurs, and nothing is cut off."""
-    draws, low, high = _drawn(model, ids, seed, **options)
-    possible = (high > 0) | (model.member("output") == "probs" and options.get("temperature", 1) > 1)
-    return all_of(statistics.supported(draws, possible), statistics.follows(draws, low, high))
+    temperature = options.get("temperature", 1)
+    low, high = _bounds(model, ids, temperature)
+    possible = (high > 0) | (model.member("output") == "probs" and temperature > 1)
+
+    def test(draws: Draws) -> Comparison:
+        return all_of(statistics.supported(draws, possible), statistics.follows(draws, low, high))
+
+    return _tested(model, test, _FIRST_DRAWS if len(ids) <= 2 else _FEW_FIRST_DRAWS, ids, seed, **options)
 
 
 @law(LM, given=prompts, needs=("sample",), statistical=True)
 def samples_independent(model: Model, ids: Array, seed: int, **options: float) -> Comparison:
     """One draw says nothing about another, within a call or across seeds."""
-    draws, low, high = _drawn(model, ids, seed, **options)
-    return statistics.drawn_independently(draws, low, high)
+    low, high = _bounds(model, ids, options.get("temperature", 1))
+
+    def test(draws: Draws) -> Comparison:
+        return statistics.drawn_independently(draws, low, high)
+
+    return _tested(model, test, _FEW_FIRST_DRAWS, ids, seed, **options)

@@ -19,7 +19,8 @@ _CHOICES = {"output": ("logits", "log_probs", "probs"), "padding": ("both", "lef
 _MISCALLED = (TypeError, AttributeError, ValueError, IndexError)
 
 
-def validated(model: Any, probe: Probe) -> Any:
+def validated(model: Any, probe: Probe, *, is_adapted: bool = False) -> Any:
+    """Return the model, or raise a UsageError. An adapter has already tried the call of its own model."""
     name, kind = probe.subject.name, probe.kind.name
     needed = ["vocab_size", "mask_id", "logits"] if kind == "masked_lm" else ["vocab_size"]
     missing = [member for member in needed if getattr(model, member, None) is None]
@@ -39,7 +40,8 @@ def validated(model: Any, probe: Probe) -> Any:
     for member, valid in _CHOICES.items():
         if getattr(model, member, None) not in (None, *valid):
             raise unknown(f"{member} of {name},", getattr(model, member), valid)
-    _check_the_call(model, scorer, probe)
+    if not is_adapted:
+        _check_the_call(model, scorer, probe)
     return model
 
 

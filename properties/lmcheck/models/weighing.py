@@ -15,7 +15,7 @@ from lmcheck.core.precision import FLOAT32, Array
 from lmcheck.models import paths
 from lmcheck.models.batches import Batch, arrays
 from lmcheck.models.findings import others
-from lmcheck.models.gradients import DAMNING, PLAIN, Gradient, gap_between
+from lmcheck.models.gradients import CEILING, ROUNDING, Gradient, gap_between
 from lmcheck.models.guarded import Guarded
 from lmcheck.models.probe import Model
 
@@ -115,12 +115,12 @@ def of_gradient(model: Model, ids: Array, mask: Array, micro_batches: int) -> Fi
     again = gap_between(model, gradient(ids, mask, micro_batches), own).share
     if np.isinf(again):
         return Findings()
-    if again > DAMNING:
+    if again > CEILING:
         return Findings(
             likely="two calls on the same batch differ, as when old gradients are not zeroed, or dropout is on"
         )
     other_pads = np.where(mask == 1, ids, others(model, ids))
-    if gap_between(model, gradient(other_pads, mask, micro_batches), own).share > DAMNING:
+    if gap_between(model, gradient(other_pads, mask, micro_batches), own).share > CEILING:
         return Findings(likely="the ids under the mask reach the gradient, as when pads count as targets")
     del own
     loops = list(_loops())
@@ -151,7 +151,7 @@ def _rebuilding(model: Model, loops: list[_Loop], ids: Array, mask: Array, micro
         sums = rows / np.array([loop.weights(real, 1) for _, real in alone])
         return all(
             np.linalg.norm(loop.weights(mask[order], count) @ sums[order] - target)
-            <= 8 * PLAIN * np.linalg.norm(target)
+            <= 8 * ROUNDING * np.linalg.norm(target)
             for count, target in targets.items()
         )
 

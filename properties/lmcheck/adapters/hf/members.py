@@ -69,6 +69,8 @@ class CausalModel(Wrapped):
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.takes), "")
         # A right pad moves a recurrent state on, and the library takes a single step to be no pad.
         self.pads_as_generation_does = carries_state(self.model)
+        if getattr(config, "output_router_logits", False):
+            self.note = "the router's balancing loss was left out of the loss and its gradient."
         self._note_limits()
 
     def extend(self, state: Any, ids: Any) -> Any:
@@ -181,7 +183,9 @@ class CausalModel(Wrapped):
         try:
             check_room(itemsize * numbers, self.device, "comparing gradients")
         except MemoryError as error:
-            self.lacks(str(error), "gradient")
+            if self.gradient is not None:
+                self.no_room_for_gradients = str(error)
+                self.lacks(str(error), "gradient")
 
     def _returns_cache(self) -> bool:
         if not self.cache_name:
