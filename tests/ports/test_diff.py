@@ -15,8 +15,7 @@ from ports.port import OpenPort, Port
 
 
 def result_of(a, b, **options):
-    (result,) = lmcheck.diff(a, b, **options).results
-    return result
+    return lmcheck.diff(a, b, **options).results[0]
 
 
 class BlackBox:
@@ -128,6 +127,47 @@ def test_a_plain_torch_module_is_a_port():
             return self.inner(ids).logits
 
     assert lmcheck.diff(model_named("llama"), Plain(model_named("llama")), vocab_size=160).ok
+
+
+class Table:
+    """A NumPy model with no finer dtype."""
+
+    vocab_size = 9
+
+    def __init__(self, error=0.0, offset=0.0):
+        table, noise = np.random.default_rng(0).normal(size=(2, 9, 9))
+        self._table = (table + error * noise + offset).astype(np.float32)
+
+    def logits(self, ids):
+        return self._table[ids]
+
+
+@pytest.mark.parametrize("offset", [-1e9, 1e6])
+def test_a_ports_own_large_logits_excuse_nothing(offset):
+    assert result_of(Table(), Table(offset=offset)).status == "failed"
+
+
+def test_an_original_whose_rounding_hides_everything_settles_nothing():
+    assert result_of(Table(offset=1e6), Table(error=1.0, offset=1e6)).status == "inconclusive"
+
+
+def test_a_doubt_says_what_settles_it():
+    doubt = result_of(Table(), Table(error=2e-4))
+    assert (doubt.status, "--tolerance" in dict(doubt.details)["settle"]) == ("inconclusive", True)
+    assert result_of(Table(), Table(error=2e-4), tolerance=2e-3).status == "passed"
+
+
+def test_a_port_that_takes_fewer_ids_is_said_to():
+    port = Port(model_named("llama"))
+    port.max_length = 12
+    assert "up to 12, which is all that B takes; A takes 96" in result_of(model_named("llama"), port).note
+
+
+@pytest.mark.parametrize("part", ["inquiry.Inquiry.explanation", "layers.by_layer"])
+def test_a_crash_while_explaining_keeps_the_failure(part, monkeypatch):
+    monkeypatch.setattr(f"lmcheck.ports.{part}", lambda *_: 1 / 0)
+    result = result_of(Table(), Table(error=1.0))
+    assert (result.status, "ZeroDivisionError" in result.message + result.note) == ("failed", True)
 
 
 def test_a_port_that_gives_nan_or_raises_fails():

@@ -32,8 +32,7 @@ IDS = [
 
 
 def result_of(a, b, **options):
-    (result,) = lmcheck.diff(a, b, **options).results
-    return result
+    return lmcheck.diff(a, b, **options).results[0]
 
 
 def test_each_known_change_has_faults_in_three_architectures():

@@ -1,5 +1,6 @@
 """GGUF files against their originals. Without llama-server, only the settings and the weights are compared."""
 
+import math
 import os
 import shutil
 import signal
@@ -120,6 +121,41 @@ def test_other_faults_of_a_file_are_named(name, keywords, words, no_engine):
     assert (report.counts["failed"], words in str(report)) == (1, True), report
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", pytest.param("Q4_K_M", marks=needs_llama_cpp)])
+def test_a_file_of_the_weights_before_a_light_fine_tune_fails(kind, monkeypatch):
+    model = original("llama", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
+    target = write_gguf(model, "base.gguf", "Q4_0" if kind == "Q4_0" else "F32")
+    target = target if kind == "Q4_0" else quantise("base.gguf", "model.gguf", kind)
+    weights = model.model.layers[0].mlp.up_proj.weight.data
+    weights += 0.02 * weights.flip(0)
+    monkeypatch.setenv("PATH", "")
+    result = results_of(model, target)["same_weights"]
+    assert (result.status, result.measures["tensor"]) == ("failed", "blk.0.ffn_up.weight")
+    assert "before a fine-tune" in result.diagnosis
+    lenient = results_of(model, target, tolerance=9.0)["same_weights"]
+    assert (lenient.status, "only the size of the error" in lenient.note) == ("passed", True)
+
+
+@pytest.mark.parametrize(
+    ("own", "metadata", "wrong"),
+    [
+        ({"attention_factor": 1.0}, {}, "attn_factor"),
+        ({"mscale": 1.0, "mscale_all_dim": 0.5}, {}, "attn_factor"),
+        ({"beta_slow": 0.1}, {}, "yarn_beta_slow"),
+        ({"truncate": False}, {}, "llama.cpp's llama"),
+        ({}, {"rope.scaling.yarn_beta_slow": 0.1}, "yarn_beta_slow"),
+        ({"beta_fast": 33.0}, {}, None),
+        ({"attention_factor": 1.0}, {"rope.scaling.attn_factor": 1 / (1 + 0.1 * math.log(3))}, None),
+    ],
+)
+def test_the_numbers_of_yarn_are_compared(own, metadata, wrong, no_engine):
+    model = original("llama", rope_parameters=YARN | own, num_hidden_layers=1)
+    setting = results_of(model, write_gguf(model, "model.gguf", metadata=metadata))["same_settings"].measures[
+        "setting"
+    ]
+    assert (setting and setting.rpartition("scaling.")[2]) == wrong
+
+
 def test_two_wrong_settings_are_both_listed_and_get_no_name(no_engine):
     metadata = {"rope.freq_base": 1e4, "attention.layer_norm_rms_epsilon": 1e-3}
     model = model_named("llama")
@@ -151,6 +187,21 @@ def test_a_file_that_was_cut_short_is_refused(keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(lmcheck.UsageError, match="not a readable GGUF file"):
         lmcheck.diff(model_named("llama"), target)
+
+
+@pytest.mark.parametrize(
+    ("before", "skipped"),
+    [(b"GGUF", 4), (b"GGUF", 12), (b"tokenizer.ggml.scores", 8), (b"tokenizer.ggml.tokens", 16)],
+    ids=["tensors", "keys", "an array", "a string"],
+)
+def test_a_file_that_declares_a_huge_length_is_refused(before, skipped):
+    target, path = write_gguf(model_named("llama"), "model.gguf"), Path("model.gguf")
+    data = bytearray(path.read_bytes())
+    at = data.index(before) + len(before) + skipped
+    data[at : at + 8] = (2**40).to_bytes(8, "little")
+    path.write_bytes(data)
+    with pytest.raises(lmcheck.UsageError, match="not a readable GGUF file"):
+        lmcheck.check(target)
 
 
 def test_a_file_is_no_original():

@@ -35,7 +35,7 @@ def says(shown, printed):
 
 def assert_is_real(run):
     command, *shown = run.splitlines()
-    console = Console(file=io.StringIO(), width=160)
+    console = Console(file=io.StringIO(), width=200)
     terminal.show(lmcheck.diff(*command.split()[3:]), console)
     printed = console.file.getvalue()
     assert [line for line in shown if not any(says(line, each) for each in printed.splitlines())] == [], (

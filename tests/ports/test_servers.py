@@ -1,12 +1,15 @@
 """openai:URL, against the real llama-server and against mocks on the loopback address."""
 
+import copy
 import json
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 from scipy.special import log_softmax
 
@@ -45,14 +48,13 @@ def result_of(a, b, **options):
 
 
 @needs_llama_cpp
-def test_a_sound_real_server_is_inconclusive_until_its_precision_is_declared(model):
+def test_a_sound_real_server_passes_with_no_declaration(model):
     write_gguf(model, "model.gguf")
     with llama_server("model.gguf") as target:
         assert list(statuses(target).values()) == ["passed", "passed", "skipped"]
-        unknown = result_of(model, target)
-        assert (unknown.status, unknown.diagnosis) == ("inconclusive", None)
-        assert "--declare precision=float16" in dict(unknown.details)["settle"]
-        assert result_of(model, target, precision="float16").status == "passed"
+        result = result_of(model, target)
+        assert (result.status, "llama.cpp keeps its cache" in result.note) == ("passed", True)
+        assert result_of(model, target, precision="float32").status == "failed"
 
 
 @needs_llama_cpp
@@ -135,6 +137,86 @@ def _echoes_one_late(mock, ids, body):
 def test_each_law_of_a_server_can_fail(port, rows, law, status):
     with Mock(port, rows=rows) as mock:
         assert statuses(mock.target)[law] == status
+
+
+def test_a_noisy_server_passes_within_a_declared_tolerance(port):
+    with Mock(port, rows=_noisy(0.02)) as mock:
+        assert set(statuses(mock.target, tolerance=0.2).values()) == {"passed"}
+        assert statuses(mock.target, tolerance=0.005)["repeatable"] == "failed"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda own: np.roll(own, 1), lambda own: own * np.nan, lambda own: own / np.log(2)],
+    ids=["shifted", "NaN", "in bits"],
+)
+def test_an_echo_whose_own_scores_are_wrong_fails(port, spoil):
+    def logprobs(mock, body):
+        found = Mock.logprobs(mock, body)
+        if body.get("echo"):
+            found["token_logprobs"][1:] = spoil(np.array(found["token_logprobs"][1:])).tolist()
+        return found
+
+    with Mock(port, logprobs=logprobs) as mock:
+        assert statuses(mock.target)["prompt_scores"] == "failed"
+
+
+def test_a_server_that_now_and_then_answers_another_prompt_fails(port):
+    def rows(mock, ids, body):
+        scores = Mock.rows(mock, ids + 1 if len(mock.requests) % 9 == 0 and ids.max() < 159 else ids, body)
+        return log_softmax(3 * scores, axis=-1)
+
+    with Mock(port, rows=rows) as mock:
+        assert statuses(mock.target)["repeatable"] == "failed"
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_server_that_leaves_a_likely_token_out_is_not_ok(port, rank):
+    def rows(mock, ids, body):
+        scores = Mock.rows(mock, ids, body)
+        np.put_along_axis(scores, np.argsort(-scores)[:, [rank]], -99.0, 1)
+        return scores
+
+    with Mock(port, rows=rows) as mock:
+        report = lmcheck.diff(port, mock.target, length_cap=20)
+    assert (report.ok, "leaves out one that belongs" in str(report)) == (False, True), report
+
+
+def test_a_half_precision_server_passes_if_a_is_stored_so(model):
+    half = copy.deepcopy(model).bfloat16()
+    half.max_length = 20
+
+    def rows(mock, ids, body):
+        with torch.no_grad():
+            return half(torch.tensor(ids)[None]).logits[0].double().log_softmax(-1).numpy()
+
+    with Mock(half, rows=rows) as mock:
+        result = result_of(half, mock.target)
+    assert (result.status, "as A is stored in that" in result.note) == ("passed", True), result.message
+
+
+def test_a_server_that_stops_while_its_fault_is_explained_still_fails(model):
+    def respond(mock, body):
+        return Mock.respond(mock, body) if len(mock.requests) <= 50 else (500, b"gone")
+
+    with Mock(Port(model, logit_scale=9), respond=respond) as mock:
+        result = result_of(model, mock.target, length_cap=17)
+    assert (result.status, "status 500" in result.message) == ("failed", True), result.message
+
+
+@pytest.mark.parametrize(
+    "start", [b"HTTP/1.1 200 OK\r\nServer: ", b"HTTP/1.1 200 OK\r\n\r\n"], ids=["head", "body"]
+)
+def test_a_reply_that_never_ends_times_out(port, start, monkeypatch):
+    def trickle(handler):
+        handler.wfile.write(start)
+        for _ in range(300):
+            handler.wfile.write(b" ")
+            time.sleep(0.01)
+
+    monkeypatch.setattr("ports.servers._Handler.do_GET", trickle)
+    with Mock(port) as mock, pytest.raises(lmcheck.UsageError, match="timed out"):
+        lmcheck.diff(port, mock.target, timeout=0.1)
 
 
 def _completions_get(*response):

@@ -2,23 +2,15 @@
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from lmcheck.ports.interfaces import Token, Top
+from lmcheck.ports.interfaces import Step, Token
 
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
 
 
 class Malformed(Exception):
     pass
-
-
-class Step(NamedTuple):
-    """One token of a reply. The first of an echoed prompt has no log-probability, and nothing in `top`."""
-
-    token: Token
-    log_prob: float
-    top: Top
 
 
 def steps_of(reply: Any) -> list[Step] | None:

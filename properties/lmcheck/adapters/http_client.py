@@ -1,5 +1,8 @@
 """Requests to one server. No proxy is used and no redirect followed, so nothing goes to any other address."""
 
+import socket
+import threading
+from contextlib import suppress
 from typing import Any
 
 import urllib3
@@ -27,6 +30,31 @@ class Refused(UsageError):
         return UsageError, self.args  # It may cross from a worker.
 
 
+class _Deadline(urllib3.connection.HTTPConnection):
+    """A socket's timeout starts again at each byte, so a reply that trickles is cut off from another thread."""
+
+    def getresponse(self) -> Any:
+        line, expired = self.sock, threading.Event()
+
+        def cut() -> None:
+            expired.set()
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(self.timeout, cut)  # type: ignore[arg-type]
+        timer.start()
+        try:
+            return super().getresponse()
+        finally:
+            timer.cancel()
+            if expired.is_set():
+                raise TimeoutError
+
+
+class _SecureDeadline(_Deadline, urllib3.connection.HTTPSConnection):
+    pass
+
+
 class Client:
     """`requests` bounds the requests made, with their retries. `name` stands for the server in messages."""
 
@@ -36,6 +64,8 @@ class Client:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_SECONDS), read=timeout),
         )
+        host = self._pool.connection_from_url(url)
+        host.ConnectionCls = _SecureDeadline if host.scheme == "https" else _Deadline
 
     def close(self) -> None:
         self._pool.clear()
@@ -82,9 +112,7 @@ class Client:
 
     def _trouble(self, error: Exception) -> str:
         if isinstance(error, urllib3.exceptions.ReadTimeoutError):
-            return (
-                f"{self.name} timed out: no reply came in {self._seconds:g} s. Try again, or raise --timeout."
-            )
+            return f"{self.name} timed out: no whole reply came in {self._seconds:g} s. Try again, or raise --timeout."
         cause = self.quoted(one_line(error.__cause__ or error))
         return (
             f"The connection to {self.name} failed ({cause}). Check the URL, and that the server is running."

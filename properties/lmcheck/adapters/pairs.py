@@ -1,12 +1,14 @@
 """Two subjects as the one subject of a diff."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from lmcheck.adapters.extras import optional
 from lmcheck.catalogue import kind_named
 from lmcheck.core.errors import UsageError
 from lmcheck.engine.subject import Subject, declare
-from lmcheck.ports.interfaces import Replica, Sides
+from lmcheck.ports.interfaces import PairedWeights, Replica, Sides
 
 
 def paired(a: Subject, b: Subject, name: str, declared: dict[str, Any]) -> Subject:
@@ -15,7 +17,8 @@ def paired(a: Subject, b: Subject, name: str, declared: dict[str, Any]) -> Subje
             f"{a.name} gives only its likeliest tokens, so it cannot be the original. "
             "Give the original first, as in hf:NAME, and the file or the server second."
         )
-    return declare(lambda: Sides(a, b, _replica_of), kind_named("diff"), {"name": name} | declared)
+    sides = Sides(a, b, _replica_of, _weights_of, _in_float64)
+    return declare(lambda: sides, kind_named("diff"), {"name": name} | declared)
 
 
 def _replica_of(model: Any) -> Replica | None:
@@ -23,3 +26,20 @@ def _replica_of(model: Any) -> Replica | None:
         return None
     replica: Replica | None = optional("lmcheck.adapters.hf.replica", "hf").replica_of(model)
     return replica
+
+
+def _weights_of(a: Any, b: Any, *, seed: int, costly: bool) -> PairedWeights | None:
+    if "torch" not in sys.modules:
+        return None
+    from lmcheck.adapters import paired_weights, torch_network
+
+    ours, theirs = torch_network.network_of(a), torch_network.network_of(b)
+    return ours and theirs and paired_weights.PairedWeights(ours, theirs, seed=seed, costly=costly)
+
+
+def _in_float64(call: Callable[[], Any]) -> Any:
+    return (
+        optional("lmcheck.adapters.torch_network", "torch").in_float64(call)
+        if "torch" in sys.modules
+        else None
+    )

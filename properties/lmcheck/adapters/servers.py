@@ -7,11 +7,11 @@ from typing import Any
 
 import urllib3
 
-from lmcheck.adapters.completions import Malformed, Step, steps_of
+from lmcheck.adapters.completions import Malformed, steps_of
 from lmcheck.adapters.http_client import KEY_VARIABLE, Client, Refused
 from lmcheck.core.errors import UsageError, unknown
 from lmcheck.core.precision import Array
-from lmcheck.ports.interfaces import Served, Top
+from lmcheck.ports.interfaces import Served, Step, Top
 from lmcheck.ports.rows import TOP
 
 #: The most log-probabilities that OpenAI's own API gives.
@@ -50,8 +50,8 @@ class Completions:
         card = self._card(model)
         meta = card["meta"] if isinstance(card.get("meta"), dict) else {}
         self._model = card["id"]
-        self._is_llama_cpp = card.get("owned_by") == "llamacpp" or "n_vocab" in meta
-        self._asks_for_ids = not self._is_llama_cpp
+        self.is_llama_cpp = card.get("owned_by") == "llamacpp" or "n_vocab" in meta
+        self._asks_for_ids = not self.is_llama_cpp
         self.vocab_size = _count(meta.get("n_vocab"))
         context = _count(meta.get("n_ctx") or card.get("max_model_len"))
         # The token that is generated takes a place too.
@@ -60,10 +60,10 @@ class Completions:
         self.bits_per_weight = 8 * size / parameters if size and parameters else None
         # llama.cpp gives no scores, or an error, when it emits part of a UTF-8 character. Its scores ignore
         # logit_bias, so a whole token is forced; vocabularies have special or ASCII ones at their ends.
-        self._forced = [0, 1, 2, (self.vocab_size or 4) - 1] if self._is_llama_cpp else []
+        self._forced = [0, 1, 2, (self.vocab_size or 4) - 1] if self.is_llama_cpp else []
 
     def top(self, ids: Array, *, cached: bool = True) -> Top:
-        steps = self._steps(ids, {} if cached or not self._is_llama_cpp else {"cache_prompt": False})
+        steps = self._steps(ids, {} if cached or not self.is_llama_cpp else {"cache_prompt": False})
         if not (steps and steps[-1].top):
             raise UsageError(
                 f"{self._client.name} gave no top log-probabilities, which lmcheck needs. "
@@ -71,7 +71,7 @@ class Completions:
             )
         return steps[-1].top
 
-    def echoed(self, ids: Array) -> list[Top] | None:
+    def echoed(self, ids: Array) -> list[Step] | None:
         try:
             steps = self._steps(ids, {"echo": True})
         except Refused as refusal:
@@ -82,8 +82,7 @@ class Completions:
             return None
         if len(steps) not in (len(ids), len(ids) + 1):
             raise self._client.malformed("completions", f"it echoed {len(steps)} tokens for {len(ids)} ids")
-        # A token's own score is the one that evaluations read, so it overrides the list's.
-        return [step.top | {step.token: step.log_prob} for step in steps[1 : len(ids)]]
+        return steps[1 : len(ids)]
 
     def _steps(self, ids: Array, further: dict[str, Any]) -> list[Step] | None:
         while True:

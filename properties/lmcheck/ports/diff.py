@@ -1,6 +1,8 @@
 """The laws behind `lmcheck diff`."""
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +10,18 @@ import numpy as np
 
 from lmcheck.core.comparison import Comparison, Findings
 from lmcheck.core.errors import Fault, Skip, UsageError
-from lmcheck.core.precision import Array
+from lmcheck.core.precision import FLOAT64, Array
+from lmcheck.engine.bridge import Bridge
 from lmcheck.engine.law import law
 from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Source, listed
+from lmcheck.models.probe import Model
+from lmcheck.ports.gradients import gradients_compared
 from lmcheck.ports.interfaces import Mismatch, ModelFile, OutOfRequests, Served
 from lmcheck.ports.kinds import DIFF
 from lmcheck.ports.local import LocalDiff
-from lmcheck.ports.pair import Pair
+from lmcheck.ports.pair import DEFAULT_LENGTH, Pair
+from lmcheck.ports.perturbed import with_perturbed_weights
 from lmcheck.ports.served import ServedDiff
 from lmcheck.ports.server import out_of_requests
 
@@ -33,31 +39,53 @@ def _is_of_a_file(subject: Subject) -> bool:
     return b.kind.name == "server" and isinstance(b.function(), ModelFile)
 
 
+def _is_of_two_networks(subject: Subject) -> bool:
+    sides = subject.function()
+    if sides.b.kind.name != "server":
+        # `same_scores` reports a model that cannot be made.
+        with suppress(Fault), warnings.catch_warnings(action="ignore"):
+            a, b = (Model(side, FLOAT64, Bridge()).native for side in (sides.a, sides.b))
+            return sides.weights_of(a, b, seed=0, costly=True) is not None
+    return False
+
+
 @law(DIFF, given=listed(), claim="lm.next_symbol", applies=_is_of_a_file)
 def same_settings(pair: Pair) -> Comparison:
     """The file's metadata means what the original's config means."""
     mismatches = pair.file.settings_unlike(pair.original)
-    return _naming("setting", mismatches, np.inf if mismatches else 0.0, {})
+    found = _naming("setting", mismatches, np.inf if mismatches else 0.0, {})
+    return replace(found, note="the tokenizer, the chat template and the context length were not compared.")
 
 
 @law(DIFF, given=listed(), claim="lm.next_symbol", applies=_is_of_a_file)
 def same_weights(pair: Pair) -> Comparison:
     """Each tensor of the file is the original's, within what its quantisation type loses."""
-    found = pair.file.weights_against(pair.original)
-    return _naming(
-        "tensor", found.mismatches, found.ratio, {"tensors": found.tensors, "largest_loss": found.loss}
-    )
+    found = pair.file.weights_against(pair.original, tuned=pair.declared["tolerance"] is not None)
+    figures = {"tensors": found.tensors, "largest_loss": found.loss}
+    return replace(_naming("tensor", found.mismatches, found.ratio, figures), note=found.note)
 
 
 @law(DIFF, given=_strings, claim="lm.next_symbol", shows_inputs=False)
 def same_scores(pair: Pair, strings: list[Array]) -> Comparison:
     """Both models give the same log-probabilities on the same ids."""
     try:
-        if pair.served is None:
-            return LocalDiff(pair, strings).comparison()
-        return _against_a_server(pair, pair.served, strings)
+        if pair.served is not None:
+            return _against_a_server(pair, pair.served, strings)
+        local = LocalDiff(pair, strings)
+        found = local.comparison()
+        return (
+            found if found.failed else with_perturbed_weights(pair, [each.ids for each in local.plain], found)
+        )
     except Fault as fault:
         return replace(Comparison.of_fault(fault), measures=_UNEXPLAINED)
+
+
+@law(DIFF, given=_strings, claim="autodiff.backprop", shows_inputs=False, applies=_is_of_two_networks)
+def same_gradients(pair: Pair, strings: list[Array]) -> Comparison:
+    """Both models give the weights that they share the same gradients."""
+    if not all(side.member("max_length") for side in pair.local_sides):
+        strings = [ids for ids in strings if len(ids) <= DEFAULT_LENGTH]  # It may refuse longer ones.
+    return gradients_compared(pair, strings)
 
 
 def _against_a_server(pair: Pair, served: Served, strings: list[Array]) -> Comparison:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmcheck.core.errors import one_line
 from lmcheck.core.precision import Array
 from lmcheck.ports.interfaces import Change, Guess, Replica
 from lmcheck.ports.rows import Reading
@@ -184,6 +185,14 @@ class Explanation(NamedTuple):
     @staticmethod
     def none(why: str) -> "Explanation":
         return Explanation(lines=(("cause", f"unknown: {why}"),))
+
+    @staticmethod
+    def found_by(search: Callable[[], "Explanation"]) -> "Explanation":
+        """Return what a search finds. Whatever goes wrong in it, the failure that it was to explain stands."""
+        try:
+            return search()
+        except Exception as error:
+            return Explanation.none(f"the search for it stopped at {one_line(error)}")
 
 
 NONE_REPRODUCES = Explanation.none("no single known change to A reproduces B; there may be several faults")

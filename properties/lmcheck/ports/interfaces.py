@@ -70,6 +70,14 @@ Token = int | str
 Top = dict[Token, float]
 
 
+class Step(NamedTuple):
+    """One token of a reply. The first of an echoed prompt has no log-probability, and nothing in `top`."""
+
+    token: Token
+    log_prob: float
+    top: Top
+
+
 class Connection(Protocol):
     """A running server. Trouble in reaching it or in reading its reply is a UsageError."""
 
@@ -77,12 +85,13 @@ class Connection(Protocol):
     vocab_size: int | None
     max_length: int | None
     bits_per_weight: float | None
+    is_llama_cpp: bool
 
     def top(self, ids: Array, *, cached: bool = True) -> Top:
         """What may follow these ids. If not `cached`, a server that can is told to reuse no earlier work."""
 
-    def echoed(self, ids: Array) -> list[Top] | None:
-        """What may follow each prefix of these ids, from one request; None if `echo` gives no scores."""
+    def echoed(self, ids: Array) -> list[Step] | None:
+        """The scores of each of these ids but the first, from one request; None if `echo` gives no scores."""
 
 
 class Mismatch(NamedTuple):
@@ -101,6 +110,7 @@ class Weights(NamedTuple):
     tensors: int
     ratio: float
     loss: float
+    note: str | None
 
 
 class Served(ABC):
@@ -123,16 +133,52 @@ class ModelFile(Served):
     def settings_unlike(self, original: Any) -> list[Mismatch]: ...
 
     @abstractmethod
-    def weights_against(self, original: Any) -> Weights: ...
+    def weights_against(self, original: Any, *, tuned: bool) -> Weights:
+        """If `tuned`, the quantiser may have moved weights to other levels than the nearest."""
 
     @abstractmethod
     def dequantised(self, original: Any) -> Replica:
         """What a sound engine would make of a sound file: the original's settings, with the file's weights."""
 
 
+class PairedWeights(Protocol):
+    """The weights that two torch models share. A side is "A" or "B", and a weight has its name in A."""
+
+    #: Whether A has a weight whose entries are all equal, as a fresh gain or bias is.
+    has_constants: bool
+    #: The ids that an embedding of either model gives no gradient.
+    padding_ids: set[int]
+    #: B's constant weights that its forward pass never reads, by their names in B.
+    unread: list[str]
+
+    @property
+    def paired(self) -> list[str]: ...
+
+    @property
+    def unpaired(self) -> list[str]: ...
+
+    @property
+    def transposed(self) -> list[str]:
+        """The constant weights that B uses transposed, though the two state dicts are the same."""
+
+    def pair(self, forward: Callable[[str], Any], agree: Callable[[], bool], ids: Array) -> None:
+        """Find the pairs. `forward` runs a side, and `agree` says if both agree with the pairs so far perturbed."""
+
+    def perturbed(self) -> AbstractContextManager[None]:
+        """Give each pair other values, the same in both models. The user's tensors are not written to."""
+
+    def gradients(self, side: str, ids: Array) -> tuple[Array, dict[str, Array]]:
+        """Within `perturbed`: logits for the first row of ids, and the pairs' gradients. It may raise Skip."""
+
+
 class Sides(NamedTuple):
-    """The subject of a diff. `replica_of` takes a model, and gives None unless transformers made it."""
+    """The subject of a diff, and what the adapters can do with its models. Each gives None where it cannot.
+
+    `replica_of` takes a transformers model, `weights_of` two torch models, and `in_float64` a call that runs torch.
+    """
 
     a: Subject
     b: Subject
     replica_of: Callable[[Any], Replica | None]
+    weights_of: Callable[..., PairedWeights | None]
+    in_float64: Callable[[Callable[[], Any]], Any]

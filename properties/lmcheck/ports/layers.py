@@ -8,6 +8,8 @@ import numpy as np
 
 from lmcheck.core.errors import Fault
 from lmcheck.core.precision import FLOAT32, Array
+from lmcheck.core.verdict import Allowance, Outcome, judge
+from lmcheck.models.rounding import unit
 from lmcheck.ports.pair import Side
 from lmcheck.ports.rounding import Rounding
 
@@ -24,7 +26,7 @@ def by_layer(rounding: Rounding, ids: Array) -> list[dict[str, Any]]:
         with suppress(Fault):
             noisy = _states(pair.a, copy, ids)
     # The second term is for rotary angles, whose error grows with the position.
-    plain = 2 * (rounding.plain_units * rounding.precision.u + len(ids) * FLOAT32.u)
+    plain = rounding.usual + len(ids) * unit(FLOAT32, 1)
     layers = []
     for name, state in ours.items():
         if name in theirs and theirs[name].size == state.size > 0:
@@ -35,7 +37,8 @@ def by_layer(rounding: Rounding, ids: Array) -> list[dict[str, Any]]:
 
 
 def first_layer(layers: list[dict[str, Any]]) -> str | None:
-    return next((layer["layer"] for layer in layers if layer["gap"] > layer["allowed"]), None)
+    failed = (each for each in layers if judge(each["gap"], Allowance(each["allowed"]), 1) == Outcome.FAILED)
+    return next((each["layer"] for each in failed), None)
 
 
 def _states(side: Side, model: Any, ids: Array) -> dict[str, Array]:

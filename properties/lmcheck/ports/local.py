@@ -2,24 +2,30 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from lmcheck.core.comparison import Comparison, Findings
 from lmcheck.core.describe import number
-from lmcheck.core.errors import Fault, Skip
+from lmcheck.core.errors import Fault, Unchecked, one_line
 from lmcheck.core.precision import Array
-from lmcheck.core.verdict import SEVERITY
+from lmcheck.core.verdict import SEVERITY, is_resolved
 from lmcheck.ports import layers, rows
 from lmcheck.ports.explaining import Explanation
 from lmcheck.ports.inquiry import Inquiry
 from lmcheck.ports.pair import DEFAULT_LENGTH, Pair
-from lmcheck.ports.rounding import Judged, Rounding
+from lmcheck.ports.rounding import Judged, Recomputed, Rounding
 from lmcheck.ports.routes import Route, routes
 
 #: When nothing differs, the hidden states are plotted for the input that is nearest this length.
 _LAYERS_ON = 17
+LESS_ACCURATE = "the gap vanishes with B in float64, so B computes the same function less accurately"
+_SETTLE = (
+    "A's rounding could not be measured. Give A a `with_dtype` that computes in the dtype asked for, "
+    "or give --tolerance NATS if a gap this large does no harm"
+)
 
 
 class LocalDiff:
@@ -27,8 +33,9 @@ class LocalDiff:
         self.pair, self.rounding = pair, Rounding(pair)
         pair.judged_in = self.rounding.precision
         self.notes = self.rounding.notes
+        self._finer_b = Recomputed(pair, pair.b, "float64")
         self.plain = self._plain_passes(strings)
-        failed = [judged for judged in self.plain if judged.verdict == "failed"]
+        failed = [judged for judged in self.plain if judged.verdict != "passed"]
         by_rounding = pair.declared["tolerance"] is None
         if failed and by_rounding and self.rounding.adopt_recast(max(failed, key=_telling).ids):
             self.plain = self._plain_passes(strings)
@@ -51,8 +58,14 @@ class LocalDiff:
             lines += self._layers(shown, measures)
         if worst.verdict == "failed" and route is None:
             inquiry = Inquiry(self.rounding, self._logits, self.plain)
-            explanation = inquiry.explanation(unsound, measures["first_divergence"])
+            explanation = Explanation.found_by(
+                partial(inquiry.explanation, unsound, measures["first_divergence"])
+            )
             measures["explained_by"] = explanation.explained_by
+        if worst.verdict == "inconclusive":
+            lines.append(("settle", _SETTLE))
+        if worst.verdict == "warned":
+            lines.append(("but", LESS_ACCURATE))
         return Comparison(
             worst.verdict,
             worst.ratio,
@@ -60,6 +73,7 @@ class LocalDiff:
             investigate=lambda: Findings(likely=explanation.diagnosis),
             note=" ".join([*dict.fromkeys(self.notes), self.pair.how_far(self.longest)]),
             measures=measures,
+            resolved={"the scores": is_resolved(np.concatenate([each.outcomes for each in judged]))},
         )
 
     def _plain_passes(self, strings: Sequence[Array]) -> list[Judged]:
@@ -67,7 +81,7 @@ class LocalDiff:
         self._kept: dict[tuple[str, bytes], Array] = {}
         found = [judged for ids in strings if (judged := self._plain_pass(ids)) is not None]
         if not found:
-            raise Skip("every input is longer than a model with no max_length would take")
+            raise Unchecked("every input is longer than a model with no max_length would take")
         return found
 
     def _plain_pass(self, ids: Array) -> Judged | None:
@@ -82,7 +96,7 @@ class LocalDiff:
         unrounded = a if self.rounding.original is self.pair.a else self.pair.a.logits(ids)
         for x, y in rows.blocks(unrounded, b):
             self.figures.add(rows.log_probs(x), rows.log_probs(y), x.argmax(-1) == y.argmax(-1))
-        return self.rounding.judge(ids, a, b)
+        return self.rounding.judge(ids, a, b, finer_b=partial(self._finer_b.logits, ids))
 
     def _logits(self, side: str, ids: Array) -> Array:
         """Only short inputs are remembered, since a long one's scores can take gigabytes."""
@@ -111,7 +125,15 @@ class LocalDiff:
         return found
 
     def _against(self, ours: list[Array], theirs: list[Array], route: Route) -> list[Judged]:
-        return [self.rounding.judge(*each) for each in zip(route.strings, ours, theirs, strict=True)]
+        finer = cache(partial(route.scores, self._finer_b))
+
+        def finer_b(place: int) -> Array:
+            return finer()[place]
+
+        return [
+            self.rounding.judge(ids, a, b, finer_b=partial(finer_b, place))
+            for place, (ids, a, b) in enumerate(zip(route.strings, ours, theirs, strict=True))
+        ]
 
     def _a_does_the_same(self, route: Route, scores: list[Array]) -> bool:
         """A port that copies a fault of A's own cache is still a faithful port."""
@@ -150,13 +172,14 @@ class LocalDiff:
         return [*lines, ("starts", rows.onset(first.starts_at))]
 
     def _layers(self, shown: Judged, measures: dict[str, Any]) -> list[tuple[str, str]]:
-        passed = shown.verdict == "passed"
+        passed = shown.is_sound
         if self.pair.declared["tolerance"] is not None and passed:
             return []
         try:
             measures["by_layer"] = layers.by_layer(self.rounding, shown.ids)
-        except Fault as fault:
-            self.notes.append(f"the hidden states could not be compared ({fault}).")
+        except Exception as error:  # They only help to explain a verdict, which must not be lost.
+            reason = error if isinstance(error, Fault) else one_line(error)
+            self.notes.append(f"the hidden states could not be compared ({reason}).")
         if passed or not measures["by_layer"]:
             return []
         measures["first_layer"] = name = layers.first_layer(measures["by_layer"])

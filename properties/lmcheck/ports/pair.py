@@ -23,6 +23,9 @@ _WIDEST_COSTLY_WINDOW = 1024
 class Side:
     """A or B, when it runs in this process. A half-precision model is upcast if `upcast` and if it can be."""
 
+    #: Whether its `with_dtype` may give a model with other weights than it now has.
+    may_reload = False
+
     def __init__(self, label: str, probe: Model, *, upcast: bool) -> None:
         probe.prepare()
         self.label, self.probe = label, probe
@@ -151,6 +154,8 @@ class Pair(Probe):
     def how_far(self, longest: int) -> str:
         """A note on the lengths, and on how to go further where that is possible."""
         words = f"lengths went up to {longest:,}"
+        if longest == self._stated_length and longest + 1 < (own := self.a.member("max_length", 0)):
+            return f"{words}, which is all that B takes; A takes {own:,}."
         if longest < self.max_length or longest == self._stated_length:
             return f"{words}."
         if self._stated_length is None:

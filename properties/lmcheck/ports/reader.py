@@ -3,6 +3,8 @@
 from collections import defaultdict
 from functools import cached_property
 
+import numpy as np
+
 from lmcheck.core.errors import UsageError
 from lmcheck.core.precision import Array
 from lmcheck.ports.interfaces import Connection, Top
@@ -17,8 +19,14 @@ class Reader:
 
     def read(self, ids: Array) -> Reading:
         positions = last_positions(ids, READ)
-        tops = [self._by_id(self._connection.top(ids[: position + 1])) for position in positions]
-        return Reading.of_tops(ids, tops, positions)
+        tops = [self._connection.top(ids[: position + 1]) for position in positions]
+        known = [self._by_id(top) for top in tops]
+        # The last of a list may be the token that was sampled. One that was not recognised may be any other.
+        bounds = [
+            sorted(top.values())[:2][-1] if len(top) == len(found) else 0.0
+            for top, found in zip(tops, known, strict=True)
+        ]
+        return Reading.of_tops(ids, known, positions, np.array(bounds))
 
     def _by_id(self, top: Top) -> dict[int, float]:
         """A token that comes as text is left out unless exactly one id has that text."""

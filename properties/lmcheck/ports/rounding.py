@@ -1,25 +1,22 @@
 """How far rounding alone can move a port from its original, position by position."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmcheck.core.errors import Fault
-from lmcheck.core.precision import FLOAT32, Array, Precision, precision_named
-from lmcheck.core.verdict import Verdict
+from lmcheck.core.precision import FLOAT32, FLOAT64, Array, Precision, precision_named
+from lmcheck.core.verdict import GROSS, Allowance, Outcome, Verdict, judge, verdict_of
 from lmcheck.models import paths
+from lmcheck.models.rounding import NOISE_FACTOR, is_half, most_rounding, unit, usual_rounding
 from lmcheck.ports.interfaces import Guess, Replica
 from lmcheck.ports.pair import Pair, Side, half_precision_of
-from lmcheck.ports.rows import gaps, unit
+from lmcheck.ports.rows import extent, gaps
 
-#: In units of eps · max|logit|: a gap that is always rounding, in float32 and in half precision, and one
-#: that rounding has never come near.
-PLAIN_UNITS, _HALF_UNITS, DAMNING_UNITS = 64, 2, 2**15
-#: A gap may be this many times A's own distance from itself in another precision.
-NOISE_FACTOR, _HALF_FACTOR = 8, 4
+#: Half precision gets this share of the usual limits, which would there be wide enough to hide a fault.
+_HALF_SHARE = 0.5
 #: Rounding A's weights in any way but B's takes it further from B, so even this much nearer is evidence.
 _NEARER = 1.25
 
@@ -27,11 +24,19 @@ _NEARER = 1.25
 class Judged(NamedTuple):
     """The gap at each position of some ids, beside what is allowed there, and why."""
 
-    verdict: Verdict
+    outcomes: Array
     ids: Array
     gaps: Array
     allowed: Array
     basis: str
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.outcomes)
+
+    @property
+    def is_sound(self) -> bool:
+        return self.verdict in ("passed", "warned")
 
     @property
     def ratio(self) -> float:
@@ -39,7 +44,7 @@ class Judged(NamedTuple):
 
     @property
     def starts_at(self) -> int:
-        return int((self.gaps > self.allowed).argmax())
+        return int((self.outcomes >= min(self.outcomes.max(), Outcome.INCONCLUSIVE)).argmax())
 
 
 class Rounding:
@@ -47,7 +52,6 @@ class Rounding:
 
     def __init__(self, pair: Pair) -> None:
         self.pair, self.notes = pair, list[str]()
-        self._noise_of_b: dict[bytes, Array | None] = {}
         a, b = pair.a, pair.b
         self.replica = pair.replica
         #: What B is held to: A itself, or a replica of A that is stored as B is.
@@ -65,9 +69,10 @@ class Rounding:
         elif (seen := self._precision_seen()) is not None:
             precisions.append(seen)
         self.precision = max(precisions, key=lambda precision: precision.u)
-        self.half = self.precision is not FLOAT32
-        self.plain_units = _HALF_UNITS if self.half else PLAIN_UNITS
-        self.factor = _HALF_FACTOR if self.half else NOISE_FACTOR
+        self.half = is_half(self.precision)
+        share = _HALF_SHARE if self.half else 1
+        #: What is always rounding, as a share of the largest entry; and the margin on A's measured noise.
+        self.usual, self.factor = share * usual_rounding(self.precision, 1), share * NOISE_FACTOR
         if self.half:
             self.notes.append(f"the rounding of {self.precision.name} was allowed for.")
 
@@ -94,58 +99,69 @@ class Rounding:
         def distance(replica: Replica) -> float:
             return float(gaps(replica.variant(guess).logits(ids), b).mean())
 
-        with suppress(Fault):
+        with suppress(Fault, MemoryError):
             limit = distance(self.replica) / _NEARER
             yield from ((words, each) for words, each in self.replica.recasts() if distance(each) < limit)
 
-    def judge(self, ids: Array, a: Array, b: Array, guess: Guess | None = None) -> Judged:
-        """`a` holds the logits of A, changed by `guess` if there is one. A guess gets no tolerance."""
-        found, one_unit = gaps(a, b), unit(self.precision, a, b)
+    def judge(
+        self,
+        ids: Array,
+        a: Array,
+        b: Array,
+        guess: Guess | None = None,
+        finer_b: Callable[[], Array] | None = None,
+    ) -> Judged:
+        """Judge the logits `b` against `a`, those of A as changed by `guess`. A guess gets no tolerance.
 
-        def within(allowed: Any, basis: str, otherwise: Verdict = "failed") -> Judged:
-            limits = np.broadcast_to(allowed, found.shape)
-            return Judged("passed" if (found <= limits).all() else otherwise, ids, found, limits, basis)
+        `finer_b` gives B's logits in float64. It is asked only about a gap that A's own rounding does not explain.
+        """
+        found, (largest, size) = gaps(a, b), extent(a)
+
+        def within(allowance: Allowance, basis: str) -> Judged:
+            limits = np.broadcast_to(allowance.rounding, found.shape)
+            return Judged(judge(found, allowance, size), ids, found, limits, basis)
 
         if guess is None and (tolerance := self.pair.declared["tolerance"]) is not None:
-            return within(max(tolerance, PLAIN_UNITS * unit(FLOAT32, a, b)), "the declared tolerance")
-        plain: Any = self.plain_units * one_unit
+            size = np.maximum(size, tolerance / GROSS)  # The user has said that so much is no gross error.
+            return within(
+                Allowance(max(tolerance, usual_rounding(FLOAT32, largest))), "the declared tolerance"
+            )
+        allowed: Any = self.usual * largest
         if not (self.replica and self.replica.rounds_angles):
             # A rotary angle in float32 is off by about its position times eps, even in a "float64" model.
-            plain = plain + np.arange(len(ids)) * unit(FLOAT32, a, b)
-        judged = within(plain, f"in {self.precision.name}")
+            allowed = allowed + np.arange(len(ids)) * unit(FLOAT32, largest)
+        basis = f"in {self.precision.name}"
+        judged = within(Allowance(allowed), basis)
         if judged.verdict == "passed" or np.isinf(found).any():
             return judged
 
-        noise = self._noise(ids, a, guess)
-        if noise is not None:
-            basis = f"measured on A in {self.precision.name}"
-            judged = within(np.maximum(plain, self.factor * noise), basis)
-            if judged.verdict == "passed" or (found > self.factor**2 * noise + plain).any():
+        if (noise := self._noise(ids, a, guess)) is not None:
+            allowed, basis = np.maximum(allowed, self.factor * noise), f"measured on A {basis}"
+            if (judged := within(Allowance(allowed), basis)).verdict == "passed":
                 return judged
-        if (own := self._own_noise(ids)) is not None:
-            # B may be noisier than A, but its own fault must not excuse it.
-            noise = own if noise is None else np.maximum(noise, np.minimum(own, self.factor * noise))
-            return within(np.maximum(plain, self.factor * noise), "measured against float64")
-        if noise is not None:
+        finer = None
+        if finer_b is not None and (found <= np.maximum(GROSS * size, allowed)).all():
+            with suppress(Fault):
+                finer = finer_b()
+        if finer is not None and (gaps(a, finer) <= allowed).all():
+            return within(Allowance(allowed, sound=GROSS * size), basis)
+        if noise is not None or (finer is not None and self.pair.a.precision is FLOAT64):
             return judged
-
-        damning = max(PLAIN_UNITS * one_unit, min(DAMNING_UNITS * one_unit, 1.0))
-        if found.max() > damning:
-            return within(np.maximum(plain, damning), f"at most, in {self.precision.name}")
-        return within(
-            plain, "at least; with_dtype on a model, or --tolerance, would settle it", "inconclusive"
-        )
+        ceiling = most_rounding(self.precision, largest)
+        judged = within(Allowance(allowed, ceiling=ceiling), f"at least, {basis}")
+        if judged.verdict == "failed":
+            return within(Allowance(np.maximum(allowed, ceiling)), f"at most, {basis}")
+        return judged
 
     def noisy_original(self, guess: Guess | None = None, precision: Precision | None = None) -> Any:
         """A in the precision whose distance from it measures the noise, or None if it has no such copy."""
         precision, a = precision or self.precision, self.pair.a
-        name = "float64" if precision is FLOAT32 else precision.name
-        if a.precision.u > FLOAT32.u:
-            return None
-        if self.replica is not None:
+        name = "float64" if precision is FLOAT32 or is_half(a.precision) else precision.name
+        if self.replica is not None and not is_half(a.precision):
             return self.replica.variant(guess, name)
-        copy = a.probe.converted("float32" if a.precision.name == name else name)
-        return None if copy is None else _Copy(a, copy)
+        if guess is not None:
+            return None
+        return Recomputed(self.pair, a, "float32" if a.precision.name == name else name)
 
     def _noise(self, ids: Array, a: Array, guess: Guess | None) -> Array | None:
         """A failed measurement is not a failed law."""
@@ -153,20 +169,6 @@ class Rounding:
             with suppress(Fault):
                 return _envelope(gaps(a, noisy.logits(ids)))
         return None
-
-    def _own_noise(self, ids: Array) -> Array | None:
-        key, b = ids.tobytes(), self.pair.b
-        if key not in self._noise_of_b:
-            self._noise_of_b[key] = None
-            if not self.half and b.precision is FLOAT32 and self._b_in_float64 is not None:
-                with suppress(Fault):
-                    self._noise_of_b[key] = _envelope(gaps(b.logits(ids), self._b_in_float64.logits(ids)))
-        return self._noise_of_b[key]
-
-    @cached_property
-    def _b_in_float64(self) -> "_Copy | None":
-        copy = self.pair.b.probe.converted("float64")
-        return None if copy is None else _Copy(self.pair.b, copy)
 
     def _precision_seen(self) -> Precision | None:
         """Scores that were cast up at the very end still hold only half-precision numbers."""
@@ -177,15 +179,31 @@ class Rounding:
         return half_precision_of(rows) if len(np.unique(rows)) > 16 else None
 
 
-class _Copy(NamedTuple):
+class Recomputed(NamedTuple):
+    """A side in another dtype. Each method raises a Fault if it cannot run in that."""
+
+    pair: Pair
     side: Side
-    model: Any
+    dtype: str
 
     def logits(self, ids: Array) -> Array:
-        return self.side.run(paths.full_pass, ids, model=self.model)
+        return self.run(paths.full_pass, ids)
+
+    def run(self, path: Callable[..., Any], *arguments: Any) -> Array:
+        return np.asarray(self._with(lambda model: self.side.run(path, *arguments, model=model)))
 
     def hidden_states(self, ids: Array) -> Any:
-        return self.side.probe.guarded(lambda: self.model.hidden_states(ids))
+        return self._with(lambda model: self.side.probe.guarded(lambda: model.hidden_states(ids)))
+
+    def _with(self, call: Callable[[Any], Any]) -> Any:
+        """Torch code is widened from outside, which needs no copy and is not broken by its own casts."""
+        if self.dtype == "float64":
+            with suppress(Fault):
+                if (result := self.pair.sides.in_float64(lambda: call(self.side.model))) is not None:
+                    return result
+        if self.side.may_reload or (copy := self.side.probe.converted(self.dtype)) is None:
+            raise Fault(f"{self.side.label} does not run in {self.dtype}", "dtype")
+        return call(copy)
 
 
 def _envelope(noise: Array) -> Array | None:

@@ -8,6 +8,7 @@ import numpy as np
 from lmcheck.core.precision import Array
 from lmcheck.models import paths
 from lmcheck.ports.pair import Side
+from lmcheck.ports.rounding import Recomputed
 
 
 class Route(NamedTuple):
@@ -19,7 +20,7 @@ class Route(NamedTuple):
     arguments: tuple[Any, ...]
     strings: Sequence[Array]
 
-    def scores(self, side: Side) -> list[Array]:
+    def scores(self, side: Side | Recomputed) -> list[Array]:
         rows = side.run(self.path, *self.arguments)
         return np.split(rows, np.cumsum([len(ids) for ids in self.strings])[:-1])
 

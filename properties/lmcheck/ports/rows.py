@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lmcheck.core.precision import Array, Precision
+from lmcheck.core.precision import Array
+from lmcheck.models.guarded import FLOOR
+from lmcheck.models.rounding import NAT
 
-#: A score this far below its row's best counts as −inf, so that a mask of −1e9 does not set the scale.
-FLOOR = 1000.0
 TOP = 20
 _ROWS_AT_ONCE = 64
 
@@ -32,42 +32,56 @@ def gaps(a: Array, b: Array) -> Array:
     return np.asarray(np.nan_to_num(found, nan=np.inf, posinf=np.inf))
 
 
-def unit(precision: Precision, *scores: Array) -> float:
-    """The dtype's epsilon times the largest logit that matters."""
-    largest = 1.0
-    for (block,) in (each for rows in scores for each in blocks(rows)):
+def extent(logits: Array) -> tuple[float, Array]:
+    """The largest logit that matters, and each row's range, against which a gap in that row is gross or not."""
+    largest, ranges = 1.0, []
+    for (block,) in blocks(logits):
         values = block.astype(np.float32)
-        relevant = np.isfinite(values) & (values > values.max(-1, keepdims=True) - FLOOR)
+        best = values.max(-1)
+        relevant = np.isfinite(values) & (values > best[:, None] - FLOOR)
         largest = max(largest, float(np.abs(values).max(initial=0, where=relevant)))
-    return 2 * precision.u * largest
+        ranges.append(best - values.min(-1, initial=np.inf, where=relevant))
+    return largest, np.fmax(np.concatenate(ranges), NAT)
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """A model's likeliest `tokens` [n, k] and their log-probabilities, at n `positions` of some ids."""
+    """A model's likeliest `tokens` [n, k] and their log-probabilities, at n `positions` of some ids.
+
+    No token that is left out has a log-probability over `bounds` [n].
+    """
 
     ids: Array
     positions: Array
     tokens: Array
     values: Array
+    bounds: Array
 
     @staticmethod
     def of_logits(ids: Array, logits: Array, positions: Array) -> "Reading":
         rows = log_probs(logits[positions])
         count = min(TOP, rows.shape[1])
         tokens = np.argpartition(-rows, count - 1, axis=1)[:, :count]
-        return Reading(ids, positions, tokens, np.take_along_axis(rows, tokens, 1))
+        values = np.take_along_axis(rows, tokens, 1)
+        return Reading(ids, positions, tokens, values, values.min(1))
 
     @staticmethod
-    def of_tops(ids: Array, tops: Sequence[dict[int, float]], positions: Array) -> "Reading":
+    def of_tops(ids: Array, tops: Sequence[dict[int, float]], positions: Array, bounds: Array) -> "Reading":
         count = min(map(len, tops))
         tokens = [sorted(top, key=top.__getitem__, reverse=True)[:count] for top in tops]
         values = [[top[token] for token in row] for top, row in zip(tops, tokens, strict=True)]
-        return Reading(ids, positions, np.array(tokens), np.maximum(values, -FLOOR))
+        floored = np.maximum(values, -FLOOR)
+        return Reading(ids, positions, np.array(tokens), floored, np.maximum(bounds, floored.min(1)))
 
     def among(self, logits: Array) -> Array:
         """The log-probabilities of the same tokens, from another model's logits for these ids."""
         return np.take_along_axis(log_probs(logits[self.positions]), self.tokens, 1)
+
+    def missed(self, logits: Array) -> Array:
+        """How far over the bound another model puts the likeliest of the tokens that are left out."""
+        rows = log_probs(logits[self.positions])
+        np.put_along_axis(rows, self.tokens, -np.inf, 1)
+        return np.asarray(np.maximum(rows.max(1) - self.bounds, 0))
 
 
 def last_positions(ids: Array, count: int) -> Array:

@@ -1,8 +1,8 @@
 """A diff against a server, which gives only the likeliest tokens, and only one position for each request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +11,15 @@ from lmcheck.core.comparison import Comparison, Findings
 from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, Skip
 from lmcheck.core.precision import FLOAT32, Array, precision_named
-from lmcheck.core.verdict import Verdict
+from lmcheck.core.verdict import Verdict, is_resolved, verdict_of
+from lmcheck.models.rounding import is_half, unit, usual_rounding
 from lmcheck.ports import rows
 from lmcheck.ports.explaining import NEEDS_TRANSFORMERS, Explanation, explain
 from lmcheck.ports.interfaces import Connection, Guess, ModelFile, OutOfRequests, Replica
 from lmcheck.ports.pair import DEFAULT_LENGTH, Pair
 from lmcheck.ports.reader import Reader
-from lmcheck.ports.rounding import PLAIN_UNITS
 from lmcheck.ports.rows import Reading
-from lmcheck.ports.served_errors import LIMIT, READ, Errors, ToleratedErrors
+from lmcheck.ports.served_errors import LIMIT, READ, Errors, Excess, ToleratedErrors
 
 #: With no copy of A to measure noise on, only a median error above this many nats is surely a fault.
 _UNRELATED = 1.0
@@ -31,9 +31,28 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Judgement(NamedTuple):
-    verdict: Verdict
+    outcomes: Array
     found: Errors
     basis: str
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.outcomes)
+
+
+class _Scores(NamedTuple):
+    """A model's log-probabilities of the tokens in a reading, and by how much it prefers one that is left out."""
+
+    listed: Array
+    missed: Array
+
+    @staticmethod
+    def of(reading: Reading, logits: Array) -> "_Scores":
+        return _Scores(reading.among(logits), reading.missed(logits))
+
+    def errors(self, reading: Reading) -> Array:
+        """The largest of many noisy scores is about twice as far off as a typical one, so it counts half."""
+        return np.asarray(np.fmax(rows.typical(self.listed - reading.values), self.missed / 2))
 
 
 class ServedDiff:
@@ -47,28 +66,27 @@ class ServedDiff:
         self.reader = Reader(pair, connection)
         self.readings = [self.reader.read(ids[:longest]) for ids in strings]
         self.longest = max(len(reading.ids) for reading in self.readings)
-        self._remembered: dict[tuple[Reading, Guess | None, str], Array] = {}
+        self._remembered: dict[tuple[Reading, Guess | None, str], _Scores] = {}
 
         self.figures = rows.Figures()
-        #: A's own log-probabilities of the tokens in each reading, and float32's step at the size of its logits.
-        self.originals: list[Array] = []
-        self.unit = 0.0
+        #: A's own scores for each reading, its largest logit, and the range of each row that was read.
+        self.originals, self.largest, self._ranges = list[_Scores](), 1.0, list[float]()
         for reading in self.readings:
             self._compare_with_a(reading)
+        self.size = float(np.median(self._ranges))
         #: The replica that a sound server equals, and the server's arithmetic if that is known.
         self.replica, self.arithmetic = self._expectation()
 
     def comparison(self) -> Comparison:
-        verdict, found, basis = self._judged()
-        starts_at, lines, explanation = None, [], Explanation()
+        judgement, explanation = self._judged(), Explanation()
+        if judgement.verdict != "passed":
+            explanation = Explanation.found_by(partial(self._explanation, judgement.found))
+            judgement = self._settled(judgement, explanation.guess)
+        verdict, (outcomes, found, basis) = judgement.verdict, judgement
+        starts_at, lines = None, []
+        if verdict != "failed":
+            explanation = Explanation()
         if verdict != "passed":
-            explanation = self._explanation(found)
-            if explanation.guess is not None and self.arithmetic is None and self.tolerance is None:
-                verdict, found, basis = self._judged_knowing(explanation.guess)
-            elif explanation.guess is not None:
-                verdict = "failed"  # Noise does not imitate a known change on fresh ids.
-            if verdict == "inconclusive":
-                explanation = Explanation()
             starts_at = self._onset(found)
             worst = found.worst
             gap = f"{number(worst.error, 3)} nats {worst.measure}"
@@ -76,6 +94,7 @@ class ServedDiff:
                 *self.pair.shown(worst.reading.ids),
                 ("gap", f"{gap}; rounding explains {number(worst.allowed, 2)} ({basis})"),
                 ("starts", rows.onset(starts_at)),
+                *self._left_out(worst),
                 *(explanation.lines if verdict == "failed" else [("settle", self._what_would_settle_it())]),
             ]
         return Comparison(
@@ -85,14 +104,17 @@ class ServedDiff:
             investigate=lambda: Findings(likely=explanation.diagnosis),
             note=" ".join([*self.notes, self.pair.how_far(self.longest)]),
             measures=self._measures(found, starts_at, explanation),
+            resolved={"the scores": is_resolved(outcomes)},
         )
 
     def _compare_with_a(self, reading: Reading) -> None:
         logits = self.pair.a.logits(reading.ids)
-        ours, read = reading.among(logits), logits[reading.positions]
-        self.figures.add_tops(ours, reading.values, read.argmax(-1) == reading.tokens[:, 0])
+        ours, read = _Scores.of(reading, logits), logits[reading.positions]
+        self.figures.add_tops(ours.listed, reading.values, read.argmax(-1) == reading.tokens[:, 0])
         self.originals.append(ours)
-        self.unit = max(self.unit, rows.unit(FLOAT32, read))
+        largest, ranges = rows.extent(read)
+        self.largest = max(self.largest, largest)
+        self._ranges += ranges.tolist()
 
     def _expectation(self) -> tuple[Replica | None, str | None]:
         served = self.pair.served
@@ -104,32 +126,51 @@ class ServedDiff:
     def _judged(self) -> Judgement:
         if self.tolerance is not None:
             tolerated = self._tolerated(self.tolerance)
-            return Judgement(
-                "passed" if tolerated.are_allowed else "failed", tolerated, "the declared tolerance"
-            )
+            return Judgement(tolerated.outcomes(), tolerated, "the declared tolerance")
         found = self._errors(self.readings, self.arithmetic or "float32")
         if found.are_allowed:
-            return Judgement("passed", found, "")
+            return self._within(found, "")
         if self.arithmetic == "engine":
-            verdict: Verdict = "failed" if found.typical.ratio > _BEYOND_DOUBT else "inconclusive"
-            return Judgement(verdict, found, "in llama.cpp, on these weights")
+            ceilings = [_BEYOND_DOUBT * each.allowed for each in found.by_reading]
+            return self._within(found, "in llama.cpp, on these weights", ceilings)
         if self.replica is None:
-            verdict = (
-                "failed" if max(each.error for each in found.by_reading) > _UNRELATED else "inconclusive"
-            )
-            return Judgement(verdict, found, f"at least, in {self.arithmetic or 'float32'}")
+            return self._within(found, f"at least, in {self.arithmetic or 'float32'}", _UNRELATED)
         if self.arithmetic is not None:
-            return Judgement("failed", found, f"in {self.arithmetic}, as declared")
+            return self._within(found, f"in {self.arithmetic}, as declared")
         coarse = self._errors(self.readings, self._coarsest())
-        if coarse.typical.ratio > 1:
-            return Judgement("failed", coarse, f"even with {self._coarsest()} weights")
-        return Judgement("inconclusive", found, "in float32; the server's own arithmetic is unknown")
+        ceilings = [each.allowed for each in coarse.by_reading]
+        doubt = self._within(found, "in float32; the server's own arithmetic is unknown", ceilings)
+        if doubt.verdict == "failed":
+            return doubt._replace(found=coarse, basis=f"even with {self._coarsest()} weights")
+        return doubt
 
-    def _judged_knowing(self, guess: Guess) -> Judgement:
-        """A change that reproduces the server shows how fine the server's arithmetic is."""
-        arithmetic = next(each for each in _DTYPES if self._errors(self.readings, each, guess).are_allowed)
-        found = self._errors(self.readings, arithmetic)
-        return self._judged() if found.are_allowed else Judgement("failed", found, f"in {arithmetic}")
+    def _within(self, found: Errors, basis: str, ceilings: Any = 0.0) -> Judgement:
+        return Judgement(found.outcomes(self.size, ceilings), found, basis)
+
+    def _settled(self, judgement: Judgement, guess: Guess | None) -> Judgement:
+        """Settle a doubt by a known change that reproduces the server, or by the dtype that it has by default."""
+        if self.tolerance is not None:
+            return judgement
+        if self.arithmetic is not None:
+            # Noise does not imitate a known change on fresh ids.
+            return judgement if guess is None else self._within(judgement.found, judgement.basis)
+        if guess is not None:
+            # The change shows how fine the server's arithmetic is.
+            dtype = next(each for each in _DTYPES if self._errors(self.readings, each, guess).are_allowed)
+            if not (found := self._errors(self.readings, dtype)).are_allowed:
+                return self._within(found, f"in {dtype}")
+        for dtype, reason in self._default_dtypes() if judgement.verdict == "inconclusive" else ():
+            if (found := self._errors(self.readings, dtype)).are_allowed:
+                self.notes.append(f"the rounding of {dtype} was allowed for, as {reason}.")
+                return self._within(found, "")
+        return judgement
+
+    def _default_dtypes(self) -> Iterator[tuple[str, str]]:
+        """The half dtypes that the server may be using without being told to, each with the reason."""
+        if self.connection.is_llama_cpp:
+            yield "float16", "llama.cpp keeps its cache in that"
+        if is_half(stored := self.pair.a.stored):
+            yield stored.name, "A is stored in that"
 
     def _coarsest(self) -> str:
         """Weights that, with the margin on every limit, lose more than the server's can."""
@@ -140,36 +181,45 @@ class ServedDiff:
 
     def _tolerated(self, tolerance: float) -> Errors:
         errors = [
-            np.nan_to_num(np.abs(ours - reading.values).max(-1), nan=np.inf)
+            np.nan_to_num(np.maximum(np.abs(ours.listed - reading.values).max(-1), ours.missed), nan=np.inf)
             for ours, reading in zip(self.originals, self.readings, strict=True)
         ]
-        allowed = max(tolerance, PLAIN_UNITS * self.unit)
+        allowed = max(tolerance, usual_rounding(FLOAT32, self.largest))
         return ToleratedErrors(self.readings, errors, [np.full(len(each), allowed) for each in errors])
 
     def _errors(self, readings: Sequence[Reading], arithmetic: str, guess: Guess | None = None) -> Errors:
-        plain = PLAIN_UNITS * self.unit
+        plain = usual_rounding(FLOAT32, self.largest)
         if self.replica is None:
             if arithmetic != "float32":
-                plain = LIMIT * self.unit * precision_named(arithmetic).u / FLOAT32.u
+                plain = LIMIT * unit(precision_named(arithmetic), self.largest)
             exact = self.originals
-            allowed = [plain + LIMIT * reading.positions * self.unit for reading in readings]
+            allowed = [
+                plain + LIMIT * reading.positions * unit(FLOAT32, self.largest) for reading in readings
+            ]
         else:
             other = "float64" if arithmetic == "float32" else arithmetic
             exact = [self._scores(self.replica, reading, guess, "float32") for reading in readings]
             noisy = [self._scores(self.replica, reading, guess, other) for reading in readings]
             # A measurement that overflowed excuses nothing.
-            noises = [np.nan_to_num(rows.typical(x - y), posinf=0) for x, y in zip(exact, noisy, strict=True)]
+            noises = [
+                np.nan_to_num(rows.typical(x.listed - y.listed), posinf=0)
+                for x, y in zip(exact, noisy, strict=True)
+            ]
             allowed = [np.maximum(plain, LIMIT * noise) for noise in noises]
-        errors = [rows.typical(ours - reading.values) for ours, reading in zip(exact, readings, strict=True)]
+        errors = [ours.errors(reading) for ours, reading in zip(exact, readings, strict=True)]
         return Errors(readings, errors, allowed)
 
-    def _scores(self, replica: Replica, reading: Reading, guess: Guess | None, arithmetic: str) -> Array:
+    def _scores(self, replica: Replica, reading: Reading, guess: Guess | None, arithmetic: str) -> _Scores:
         key = reading, guess, arithmetic
         if key not in self._remembered:
             try:
-                self._remembered[key] = reading.among(replica.variant(guess, arithmetic).logits(reading.ids))
+                self._remembered[key] = _Scores.of(
+                    reading, replica.variant(guess, arithmetic).logits(reading.ids)
+                )
             except Fault:
-                self._remembered[key] = np.full(reading.values.shape, np.nan)
+                self._remembered[key] = _Scores(
+                    np.full(reading.values.shape, np.nan), np.zeros(len(reading.values))
+                )
         return self._remembered[key]
 
     def _flattened(self, found: Errors) -> tuple[Array, Array, Array]:
@@ -177,6 +227,12 @@ class ServedDiff:
         allowed = [np.full(len(limits), limits.max()) for limits in found.allowed]
         positions = [reading.positions for reading in self.readings]
         return np.concatenate(positions), np.concatenate(found.errors), np.concatenate(allowed)
+
+    def _left_out(self, worst: Excess) -> list[tuple[str, str]]:
+        ours = self.originals[self.readings.index(worst.reading)]
+        if ours.missed.max() <= max(worst.allowed, 2 * np.abs(ours.listed - worst.reading.values).max()):
+            return []
+        return [("missing", "the server's list of the likeliest tokens leaves out one that belongs in it")]
 
     def _onset(self, found: Errors) -> int:
         positions, errors, allowed = self._flattened(found)
@@ -196,11 +252,14 @@ class ServedDiff:
     def _what_would_settle_it(self) -> str:
         if self.arithmetic == "engine":
             return "this build may round more coarsely than expected: try another, or give --tolerance NATS"
-        if self.replica is None:
-            return "give A as a transformers model, on which noise can be measured, or give --tolerance NATS"
         for dtype in _DTYPES[1:]:
             if self._errors(self.readings, dtype).are_allowed:
                 return f"the gap is within {dtype} rounding; if the server uses that, --declare precision={dtype}"
+        if self.replica is None:
+            return (
+                "A's rounding could not be measured. Give A as a transformers model and declare the server's "
+                "precision, or give --tolerance NATS if a gap this large does no harm"
+            )
         if isinstance(self.pair.served, ModelFile):
             return "quantisation could cause this gap; for this architecture, give --tolerance NATS"
         return (

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lmcheck.core.precision import Array
+from lmcheck.core.verdict import Allowance, judge, verdict_of
 from lmcheck.ports.rows import Reading
 
 #: How many positions are read at the end of each input.
@@ -53,15 +55,25 @@ class Errors:
         return max(self.by_reading, key=lambda excess: excess.ratio)
 
     @property
-    def worst(self) -> Excess:
+    def outlier(self) -> Excess:
         n = int(np.argmax([errors.max() for errors in self.errors]))
         allowed = _OUTLIER / LIMIT * float(np.concatenate(self.allowed).max())
-        outlier = Excess(self.readings[n], float(self.errors[n].max()), allowed, "at one position")
-        return self.typical if self.typical.ratio > min(1, outlier.ratio) else outlier
+        return Excess(self.readings[n], float(self.errors[n].max()), allowed, "at one position")
+
+    @property
+    def worst(self) -> Excess:
+        return self.typical if self.typical.ratio > min(1, self.outlier.ratio) else self.outlier
 
     @property
     def are_allowed(self) -> bool:
-        return self.worst.ratio <= 1
+        return verdict_of(self.outcomes()) == "passed"
+
+    def outcomes(self, size: float = np.inf, ceilings: ArrayLike = 0.0) -> Array:
+        """Judge each reading, and then the worst position, whose ceiling is a multiple of the highest."""
+        found = [*self.by_reading, self.outlier]
+        limits = np.broadcast_to(ceilings, len(self.readings))
+        allowance = Allowance([each.allowed for each in found], ceiling=[*limits, _OUTLIER * limits.max()])
+        return judge([each.error for each in found], allowance, size)
 
 
 class ToleratedErrors(Errors):

@@ -34,8 +34,8 @@ class GgufFile(ModelFile):
         found: list[Mismatch] = self._against(original).settings_unlike(self._contents, original)
         return found
 
-    def weights_against(self, original: Any) -> Weights:
-        found: Weights = self._against(original).weights_against(self._contents, original)
+    def weights_against(self, original: Any, *, tuned: bool) -> Weights:
+        found: Weights = self._against(original).weights_against(self._contents, original, tuned=tuned)
         return found
 
     def dequantised(self, original: Any) -> Replica:

@@ -16,14 +16,20 @@ def settings_unlike(contents: Contents, wrapper: Any) -> list[Mismatch]:
     return settings.unlike(contents, original_of(wrapper, contents).config)
 
 
-def weights_against(contents: Contents, wrapper: Any) -> Weights:
+def weights_against(contents: Contents, wrapper: Any, *, tuned: bool) -> Weights:
     model = original_of(wrapper, contents)
-    found = [(each.distance, each.mismatch) for each in weights.checked(contents, model)]
+    found = [(each.distance, each.mismatch) for each in weights.checked(contents, model, tuned=tuned)]
     mismatches = [mismatch for _, mismatch in found if mismatch] + weights.unexpected(contents, model)
     ratio = max(distance.ratio for distance, _ in found)
     if mismatches and ratio <= 1:
         ratio = float("inf")
-    return Weights(mismatches, len(contents.tensors), ratio, max(distance.loss for distance, _ in found))
+    kinds = {kind for kind, block in map(contents.type_of, contents.tensors) if block > 1}
+    loose = ", ".join(sorted(kind for kind in kinds if tuned or not weights.rounds_each_entry(kind)))
+    note = (
+        f"of the {loose} tensors only the size of the error was judged, which a light fine-tune would pass."
+    )
+    loss = max(distance.loss for distance, _ in found)
+    return Weights(mismatches, len(contents.tensors), ratio, loss, note if loose else None)
 
 
 def dequantised(contents: Contents, wrapper: Any) -> Replica:
@@ -31,7 +37,7 @@ def dequantised(contents: Contents, wrapper: Any) -> Replica:
     model = original_of(wrapper, contents)
     replica, roundings = Replica(model), {}
     taken: dict[str | None, Any] = {}
-    for each in weights.checked(contents, model):
+    for each in weights.checked(contents, model, tuned=True):
         path, _, name = each.conversion.source.rpartition(".")
         module = replica.model.get_submodule(path)
         if each.values is not None:

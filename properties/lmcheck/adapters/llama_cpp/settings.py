@@ -67,7 +67,12 @@ def _attention(contents: Contents, config: Any) -> Iterator[Setting]:
     yield Setting("a key head count", "attention.head_count_kv", heads, shared, "head_grouping")
     for key in ("attention.key_length", "attention.value_length"):
         yield Setting("a head width", key, config.hidden_size // heads, width)
-    yield Setting("causal attention", "attention.causal", True, True)
+    yield Setting(
+        "causal attention",
+        "attention.causal",
+        True,
+        not getattr(config, "use_bidirectional_attention", False),
+    )
     yield from _windows(contents, config)
     if config.model_type == "gemma3_text":
         cap = config.final_logit_softcapping or 0.0
@@ -132,13 +137,16 @@ def _rotary(contents: Contents, config: Any) -> Iterator[Setting]:
         raise Skip(f"lmcheck does not know the conversion of {kind} rotary scaling")
     yield Setting("a rotary base", "rope.freq_base", 10_000.0, rope["rope_theta"], "rope_base")
     yield Setting("a rotated width", "rope.dimension_count", width, width, "rope_fraction")
-    yield Setting("a factor on the rotation", "rope.scaling.attn_factor", 1.0, 1.0)
+    if kind != "yarn":
+        yield Setting("a factor on the rotation", "rope.scaling.attn_factor", 1.0, 1.0)
     if config.model_type == "gemma3_text":
         local = config.rope_parameters["sliding_attention"]["rope_theta"]
         yield Setting("a rotary base within windows", "rope.freq_base_swa", 10_000.0, local, "rope_base")
 
     # Dynamic scaling starts only past the config's length, and Llama 3's is a tensor.
-    expected = rope["factor"] if kind in ("linear", "yarn") else 1.0
+    expected = 1.0
+    if kind in ("linear", "yarn"):
+        expected = rope["factor"] or config.max_position_embeddings / rope["original_max_position_embeddings"]
     stated_kind = contents.setting("rope.scaling.type", "linear")
     key = "rope.scale_linear" if contents.setting("rope.scale_linear") else "rope.scaling.factor"
     scales = stated_kind != "none" and contents.setting(key) not in (None, 0, 1)
@@ -150,6 +158,33 @@ def _rotary(contents: Contents, config: Any) -> Iterator[Setting]:
         length, trained = rope["original_max_position_embeddings"], contents.setting("context_length")
         key = "rope.scaling.original_context_length"
         yield Setting("a length before scaling", key, trained, length, "rope_scaling")
+        yield from _yarn(contents, config, expected)
+
+
+def _yarn(contents: Contents, config: Any, factor: float) -> Iterator[Setting]:
+    """Numbers that differ count only if the frequencies do, since the ends of YaRN's ramp are rounded."""
+    rope, width = _rope(config), head_width(config)
+
+    def rotation(changes: dict[str, Any]) -> tuple[Any, float]:
+        return Rotary(rope | changes, width, width, False, config.max_position_embeddings).frequencies(1)
+
+    frequencies, expected = rotation({})
+    usual = contents.setting("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    if isinstance(usual, float) and usual > 0:
+        noun, key = "a further factor on the rotation", "rope.scaling.attn_factor"
+        yield Setting(noun, key, 1.0, expected / usual, "rope_scaling")
+    defaults = {"beta_fast": 32.0, "beta_slow": 1.0}
+    stated = {name: contents.setting(f"rope.scaling.yarn_{name}", value) for name, value in defaults.items()}
+    are_numbers = all(isinstance(value, float) and 0 < value < math.inf for value in stated.values())
+    if not (
+        are_numbers and np.allclose(rotation(stated | {"truncate": True})[0], frequencies, _PRECISION, 0)
+    ):
+        for name, value in defaults.items():
+            yield Setting(
+                f"a YaRN {name}", f"rope.scaling.yarn_{name}", value, rope.get(name) or value, "rope_scaling"
+            )
+        ends = "rounded" if rope.get("truncate", True) else "unrounded"
+        yield Setting("a YaRN ramp with ends", None, "rounded", ends, "rope_scaling")
 
 
 def _frequency_factors(contents: Contents, config: Any) -> Mismatch | None:

@@ -20,6 +20,12 @@ _MOST_LOSS = 0.9
 #: Block scales are float16, which has no smaller step.
 _SMALLEST_STEP = 2.0**-24
 _ENTRIES_AT_ONCE = 2**22
+#: In every type, this many neighbouring entries share one scale. Some thousands of such runs are looked at.
+_RUN, _RUNS_READ, _STRAY_RUNS = 16, 4096, 0.005
+_OTHER_WEIGHTS = (
+    "the file was made from other weights, such as those before a fine-tune; "
+    "or its quantiser tunes them, as GPTQ does, and then it needs --tolerance"
+)
 
 
 class Distance(NamedTuple):
@@ -40,14 +46,14 @@ class Checked(NamedTuple):
     mismatch: Mismatch | None
 
 
-def checked(contents: Contents, model: Any) -> Iterator[Checked]:
+def checked(contents: Contents, model: Any, *, tuned: bool) -> Iterator[Checked]:
     for conversion in conversions(model):
         original = model.get_parameter(conversion.source).detach().float().cpu().numpy()
         name = conversion.name
         if name == "output.weight" and name not in contents.tensors:
             name = "token_embd.weight"  # llama.cpp then ties the head.
         if name in contents.tensors:
-            yield _compared(contents, conversion, name, original)
+            yield _compared(contents, conversion, name, original, tuned=tuned)
         elif name.endswith(".bias") and not original.any():
             yield Checked(conversion, None, original, Distance(0, 0, ""), None)
         else:
@@ -63,7 +69,9 @@ def unexpected(contents: Contents, model: Any) -> list[Mismatch]:
     ]
 
 
-def _compared(contents: Contents, conversion: Conversion, name: str, original: Array) -> Checked:
+def _compared(
+    contents: Contents, conversion: Conversion, name: str, original: Array, *, tuned: bool
+) -> Checked:
     expected, kind = conversion.done(original), contents.type_of(name)
     if contents.shape(name) != expected.shape:
         words = f"has the shape {list(contents.shape(name))}, and not {list(expected.shape)}"
@@ -71,7 +79,19 @@ def _compared(contents: Contents, conversion: Conversion, name: str, original: A
     stored = contents.dequantised(name)
     distance = _distance(stored, expected, *kind)
     if distance.ratio <= 1:
-        return Checked(conversion, name, conversion.undone(stored), distance, None)
+        mismatch = None
+        if (
+            not tuned
+            and rounds_each_entry(kind[0])
+            and (share := _out_of_order(stored, expected)) > _STRAY_RUNS
+        ):
+            mismatch = Mismatch(
+                name,
+                f"is near the original's, but no rounding of it: {share:.0%} of its blocks are in another order",
+                None,
+                _OTHER_WEIGHTS,
+            )
+        return Checked(conversion, name, conversion.undone(stored), distance, mismatch)
     if name != conversion.name or _is_the_embeddings(contents, name, stored):
         words = (
             "is absent, and so the embeddings serve" if name != conversion.name else "holds the embeddings"
@@ -142,6 +162,26 @@ def _distance(stored: Array, expected: Array, kind: str, block: int) -> Distance
     distances = [(loss / limit, words), (float(drift), factor_words), (float(rows.max()), row_words)]
     ratio = max(ratio for ratio, _ in distances)
     return Distance(loss, ratio, next((words for ratio, words in distances if ratio > 1), words))
+
+
+def rounds_each_entry(kind: str) -> bool:
+    """Whether a quantised type takes each entry to its nearest level. The smaller IQ types round groups."""
+    return kind not in _FLOATS and not kind.startswith(("IQ1", "IQ2", "IQ3"))
+
+
+def _out_of_order(stored: Array, expected: Array) -> float:
+    """Return the share of runs in which a smaller entry is stored as a larger one.
+
+    Rounding keeps the order, whatever scale the quantiser chose and however many casts came before it.
+    """
+    runs = stored.size // _RUN
+    starts = _RUN * np.random.default_rng(0).choice(runs, min(runs, _RUNS_READ), replace=False)
+    places = np.unravel_index(starts[:, None] + np.arange(_RUN), stored.shape)
+    levels, exact = stored[places], expected[places]
+    # An adapter that is merged twice, once in half precision, gives weights that differ by about this.
+    slack = 2 * PRECISIONS["bfloat16"].u * np.abs(exact)
+    is_less = (exact + slack)[:, :, None] < (exact - slack)[:, None, :]
+    return float((is_less & (levels[:, :, None] > levels[:, None, :])).any((1, 2)).mean())
 
 
 def _holds(dtype: str, values: Array) -> bool:

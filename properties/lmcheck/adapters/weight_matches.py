@@ -1,0 +1,115 @@
+"""Finding the weights of two torch models that start equal, and drawing other values for them."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(eq=False)
+class Match:
+    """Weights of A and of B that all hold `values`. `b` says of each name whether B stores it transposed."""
+
+    a: list[str]
+    b: dict[str, bool]
+    values: Any
+
+    @property
+    def name(self) -> str:
+        return self.a[0]
+
+    def perturbed(self, seed: int) -> Any:
+        """Return generic values of a usual size. They are bfloat16 numbers, so that no cast changes them."""
+        values, shape = self.values.float(), self.values.squeeze().shape
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {self.name}".encode()))
+        noise = torch.rand(values.shape, generator=generator).to(values.device)
+        if len(shape) > 1:
+            values = values + (noise - 0.5) * 12**0.5 * math.prod(shape[-2:]) ** -0.25
+        elif not values.any():
+            values = noise - 0.5
+        elif (
+            values.abs().max() < 0.05
+        ):  # It may be a gate on a branch, or an epsilon that must stay positive.
+            values = values + noise / 2
+        else:  # It may be a decay, which must not grow.
+            values = values * (1 - noise / 2)
+        return values.bfloat16().to(self.values.dtype)
+
+
+def is_constant(tensor: Any) -> bool:
+    first = tensor[(0,) * tensor.ndim]
+    return bool(first == tensor[(-1,) * tensor.ndim] and (tensor == first).all())
+
+
+def laid_out(values: Any, like: Any, *, transposed: bool) -> Any:
+    return (values.squeeze().T if transposed else values).reshape(like.shape)
+
+
+def layouts(a: Any, b: Any) -> list[bool]:
+    """Return each way in which b's shape fits a's: False as it is, and True transposed."""
+    ours, theirs = a.squeeze().shape, b.squeeze().shape
+    return [False] * (ours == theirs) + [True] * (len(ours) == 2 and ours == theirs[::-1])
+
+
+def matches_of(a_name: str, a: Any, b_name: str, b: Any) -> Iterator[Match]:
+    """Yield a match for each layout in which two tensors are equal, or one is the other cast to half precision."""
+    for transposed in layouts(a, b):
+        ours, theirs = a.detach(), laid_out(b.detach(), a, transposed=transposed).to(a.device)
+        if _is_a_cast(theirs, ours):
+            yield Match([a_name], {b_name: transposed}, ours if _equal(ours, theirs) else theirs.to(ours))
+        elif _is_a_cast(ours, theirs):
+            yield Match([a_name], {b_name: transposed}, ours)
+
+
+def by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Match]:
+    found = (next(matches_of(name, a[name], name, b[name]), None) for name in a if name in b)
+    return [match for match in found if match]
+
+
+def by_place(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Match]:
+    """Return the matches among weights that have the same name, or else the same place in one list of sizes."""
+    if [each.numel() for each in a.values()] != [each.numel() for each in b.values()] or a.keys() == b.keys():
+        return by_name(a, b)
+    found = (next(matches_of(x, a[x], y, b[y]), None) for x, y in zip(a, b, strict=True))
+    return [match for match in found if match]
+
+
+def by_value(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Match]:
+    """Return one match for each set of equal weights, such as a tied head and its two untied copies."""
+    found: list[Match] = []
+    corners = {id(each): float(each.detach()[(0,) * each.ndim]) for each in (*a.values(), *b.values())}
+
+    def match(name: str, other: str, tensor: Any) -> Match | None:
+        may_be = math.isclose(corners[id(a[name])], corners[id(tensor)], rel_tol=0.01, abs_tol=1e-7)
+        return next(matches_of(name, a[name], other, tensor), None) if may_be else None
+
+    for name in a:
+        copies = (each for each in found if (m := match(each.name, name, a[name])) and not m.b[name])
+        if (earlier := next(copies, None)) is not None:
+            earlier.a.append(name)
+        elif partners := [each for other in b if (each := match(name, other, b[other]))]:
+            theirs = {other: flag for each in partners for other, flag in each.b.items()}
+            found.append(Match([name], theirs, partners[0].values))
+    return found
+
+
+def is_derived(tensor: Any, matrix: Any) -> bool:
+    """Whether a tensor looks like a rescaled copy of a matrix."""
+    for transposed in layouts(matrix, tensor) if matrix.squeeze().ndim > 1 and matrix.numel() >= 64 else ():
+        other = laid_out(tensor.detach(), matrix, transposed=transposed).to(matrix)
+        if torch.cosine_similarity(other.flatten(), matrix.flatten(), dim=0).abs() > 0.6:
+            return True
+    return False
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return bool(torch.equal(a, b) if a.dtype == b.dtype else (a == b).all())
+
+
+def _is_a_cast(narrow: Any, wide: Any) -> bool:
+    return _equal(narrow, wide) or any(_equal(narrow, wide.to(d)) for d in (*_HALF_DTYPES, torch.float32))

@@ -1,0 +1,114 @@
+"""Comparing the backward passes of two torch models, weight by weight."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from lmcheck.core.comparison import Comparison, all_of
+from lmcheck.core.describe import number
+from lmcheck.core.errors import Fault, Skip
+from lmcheck.core.precision import FLOAT32, Array
+from lmcheck.core.verdict import GROSS, Allowance, Outcome, is_resolved, judge, verdict_of
+from lmcheck.models.rounding import NOISE_FACTOR, most_rounding, unit
+from lmcheck.ports.local import LESS_ACCURATE
+from lmcheck.ports.pair import Pair
+from lmcheck.ports.perturbed import Perturbed, listed
+from lmcheck.ports.rounding import Recomputed, Rounding
+
+#: A gradient goes through the model twice, and sums over positions, so it gets this many times a score's limit.
+_MORE_ROUNDING = 4
+_UNEXPLAINED = {"first_layer": None, "explained_by": None}
+
+Gradients = Mapping[str, Array]
+
+
+def gradients_compared(pair: Pair, strings: Sequence[Array]) -> Comparison:
+    perturbed = Perturbed(pair, strings, pair.declared["precision"])
+    longest = max(perturbed.strings, key=len)
+    try:
+        perturbed.pair_weights()
+        with perturbed.models() as models:
+            rounding = Rounding(models)
+            pair.judged_in = rounding.precision
+            # In a short input, one position's fault is not drowned by the others.
+            inputs = [longest] if perturbed.costly else [longest[:5], longest]
+            found = [_on(perturbed.batch(ids), perturbed, rounding) for ids in inputs]
+    except Fault as fault:
+        raise Skip(f"the scores could not be compared ({fault})") from None
+    note = f"gradients were compared on up to {len(longest):,} ids, in eval mode{perturbed.left_out()}."
+    return replace(all_of(*found), note=note)
+
+
+def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
+    pair, weights = rounding.pair, perturbed.weights
+
+    def gradients(label: str) -> tuple[Array, Gradients]:
+        probe = (pair.a if label == "A" else pair.b).probe
+        with probe.subject.home(), probe.watch():
+            return weights.gradients(label, batch)
+
+    def in_float64(label: str) -> Gradients | None:
+        with suppress(Skip):
+            return (found := pair.sides.in_float64(partial(gradients, label))) and found[1]  # type: ignore[no-any-return]
+        return None
+
+    (scores_a, ours), (scores_b, theirs) = gradients("A"), gradients("B")
+    _require_the_same_scores(rounding, batch[0], scores_a, scores_b)
+    names = [name for name in weights.paired if name in ours or name in theirs]
+
+    def distances(x: Gradients, y: Gradients) -> Array:
+        return np.array([np.linalg.norm(x.get(name, 0) - y.get(name, 0)) for name in names])
+
+    gaps, size = np.nan_to_num(distances(ours, theirs), nan=np.inf, posinf=np.inf), distances(ours, {})
+    if not np.isfinite(size).all():
+        raise Skip("A's own gradient is not finite")
+    usual = _MORE_ROUNDING * rounding.usual + batch.shape[1] * unit(FLOAT32, 1)
+    allowance = Allowance(usual * size + unit(FLOAT32, size.max()))
+    if verdict_of(judge(gaps, allowance, size)) != "passed":
+        if (exact := in_float64("A")) is None:
+            allowance = allowance._replace(ceiling=most_rounding(rounding.precision, 1) * size)
+        else:
+            allowance = Allowance(np.fmax(allowance.rounding, NOISE_FACTOR * distances(ours, exact)))
+            if verdict_of(judge(gaps, allowance, size)) != "passed" and (finer := in_float64("B")):
+                vanishes = distances(exact, finer) <= allowance.rounding
+                # A gradient that is 0 by the mathematics has no size of its own.
+                allowance = allowance._replace(sound=vanishes * GROSS * np.maximum(size, usual * size.max()))
+
+    outcomes = judge(gaps, allowance, size)
+    allowed = np.maximum(allowance.rounding, FLOAT32.tiny)
+    verdict, ratio = verdict_of(outcomes), float((gaps / allowed).max())
+    resolved = {"the gradients": is_resolved(outcomes[size > 0])}
+    if verdict == "passed":
+        return Comparison(verdict, ratio, resolved=resolved, measures={**_UNEXPLAINED, "parameter": None})
+    wrong = np.flatnonzero(outcomes >= min(outcomes.max(), Outcome.INCONCLUSIVE))
+    at = wrong[-1]
+    gap, limit = (number(float(each[at] / size[at]), 3) for each in (gaps, allowed))
+    words = f"differs by {gap} of its norm; rounding explains {limit}"
+    if names[at] not in theirs or not size[at]:
+        words = f"is 0 in {'B' if size[at] else 'A'} only"
+    lines = [*pair.shown(batch[0]), ("gradient", f"with respect to {names[at]} {words}")]
+    if len(wrong) > 1:
+        lines.append(("also", listed([names[n] for n in wrong[-2::-1]])))
+    if verdict == "inconclusive":
+        lines.append(
+            ("settle", "A does not run in float64, so its rounding is unknown; give an A of plain torch")
+        )
+    if verdict == "warned":
+        lines.append(("but", LESS_ACCURATE))
+    measures = {**_UNEXPLAINED, "parameter": names[at]}
+    return Comparison(verdict, ratio, tuple(lines), resolved=resolved, measures=measures)
+
+
+def _require_the_same_scores(rounding: Rounding, ids: Array, *differentiated: Array) -> None:
+    """The modules were called directly, so what they gave is compared with A's own scores."""
+    a = rounding.original.logits(ids)
+    for label, last_rows in zip("AB", differentiated, strict=True):
+        logits = np.concatenate([a[: len(a) - len(last_rows)], last_rows])
+        finer = partial(Recomputed(rounding.pair, rounding.pair.b, "float64").logits, ids)
+        if not rounding.judge(ids, a, logits, finer_b=finer if label == "B" else None).is_sound:
+            raise Skip(
+                f"{label}'s module does not give A's scores to within rounding, so its gradient is of another function"
+            )
