@@ -118,7 +118,7 @@ class PairedWeights:
         """Every weight gives way to a new parameter, so the user's own get no gradient and run no hook."""
         a, b = self._networks.values()
         values = {id(old): old.detach() for old in (*a.weights.values(), *b.weights.values())}
-        buffers = {}
+        buffers: dict[int, Any] = {}
         for match in self._matches:
             new = changed.get(match, match.values)
             for side, name in _members(match):

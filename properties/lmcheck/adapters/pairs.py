@@ -34,7 +34,7 @@ def _weights_of(a: Any, b: Any, *, seed: int, costly: bool) -> PairedWeights | N
     from lmcheck.adapters import paired_weights, torch_network
 
     ours, theirs = torch_network.network_of(a), torch_network.network_of(b)
-    return ours and theirs and paired_weights.PairedWeights(ours, theirs, seed=seed, costly=costly)
+    return paired_weights.PairedWeights(ours, theirs, seed=seed, costly=costly) if ours and theirs else None
 
 
 def _in_float64(call: Callable[[], Any]) -> Any:

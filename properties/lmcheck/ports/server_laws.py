@@ -74,7 +74,7 @@ def prompt_scores(server: Server, seed: int) -> Comparison:
     """The scores that `echo` gives for a prompt are those of asking for each next token in turn."""
 
     def question(connection: Connection, strings: list[Array]) -> Comparison:
-        comparisons, generator, has_ids = [], np.random.default_rng(seed), False
+        comparisons, generator, has_ids = list[Comparison](), np.random.default_rng(seed), False
         for string in (ids for ids in strings if len(ids) > 1):
             if not comparisons and connection.echoed(string) is None:
                 raise Skip(_NO_ECHO)
