@@ -135,10 +135,10 @@ def test_a_missing_gradient_counts_as_zero():
     assert failure(report).diagnosis == "the gradient for b is missing, or zero"
 
 
-def test_gradients_are_skipped_under_inference_mode_for_that_reason():
+def test_gradients_are_inconclusive_under_inference_mode_for_that_reason():
     with torch.inference_mode():
         answer, gradient = compare(torch.sin, torch.sin, (torch.randn(3),)).results
-    assert (answer.status, gradient.status) == ("passed", "skipped")
+    assert (answer.status, gradient.status) == ("passed", "inconclusive")
     assert "inference_mode" in gradient.message
 
 

@@ -11,7 +11,7 @@ import lmcheck
 from lmcheck.core.blocks import by_blocks
 from lmcheck.core.comparison import Measured, agree
 from lmcheck.core.memory import identical, lay_out
-from lmcheck.engine import measured
+from lmcheck.engine import estimate
 
 SHAPE = (301, 257)
 PLACES = [(0, 0), (150, 3), (300, 256)]
@@ -92,7 +92,7 @@ def test_a_tally_that_is_made_again_gives_the_same_verdict(monkeypatch, error, s
         return [(result.status, result.worst_ratio) for result in report.results]
 
     kept = verdicts()
-    monkeypatch.setattr(measured, "_TALLY_KEPT_UP_TO", 0)
+    monkeypatch.setattr(estimate, "_TALLY_KEPT_UP_TO", 0)
     assert verdicts() == kept
     assert kept[0][0] == status
 

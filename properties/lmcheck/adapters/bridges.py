@@ -13,11 +13,11 @@ import numpy as np
 from lmcheck.adapters import numpy_noise
 from lmcheck.adapters.extras import optional
 from lmcheck.adapters.libraries import faithfully
-from lmcheck.core.errors import NotDifferentiable, Skip, UsageError, one_line
-from lmcheck.core.memory import raw_bytes
+from lmcheck.core.errors import NotDifferentiable, Unchecked, UsageError, one_line
+from lmcheck.core.memory import raw_bytes, storage_offset
 from lmcheck.core.precision import Array, Precision
 from lmcheck.core.trees import leaves
-from lmcheck.engine.bridge import Bridge, Leaves, Noise, Trace
+from lmcheck.engine.bridge import Bridge, Leaves, Noise, Trace, Widening
 
 Function = Callable[[Leaves], Leaves]
 #: How each library says that it will not differentiate some code. Any other error is the code's own.
@@ -28,7 +28,7 @@ _JAX_REFUSALS = ("Reverse-mode differentiation does not work", "not support JVP"
 def torch_to_numpy(tensor: Any) -> Array:
     import torch
 
-    plain = tensor.detach().cpu()
+    plain = tensor.detach().cpu().to_dense()
     if plain.dtype == torch.bfloat16:
         return np.asarray(plain.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return np.asarray(plain.numpy())
@@ -63,7 +63,7 @@ class _NumPy(Bridge):
 
     def require_autograd(self) -> None:
         if (torch := sys.modules.get("torch")) is not None and torch.is_inference_mode_enabled():
-            raise Skip("lmcheck was called under torch.inference_mode, where nothing has a gradient")
+            raise Unchecked("lmcheck was called under torch.inference_mode, where nothing has a gradient")
 
     def traced(
         self, function: Callable[[Leaves], Any], arguments: Leaves, noise: Noise | None
@@ -84,13 +84,17 @@ class _Torch(_NumPy):
         self._alias = _alias(self.torch)
 
     def send(self, array: Array) -> Any:
-        """The same memory and strides, on any device. torch has no negative strides."""
+        """The same memory, strides and storage offset, on any device. torch has no negative strides."""
         view = array.copy() if min(array.strides, default=0) < 0 else array
         span = raw_bytes(view)
-        memory = np.zeros(max(len(span), view.nbytes, view.itemsize), np.uint8)
-        memory[: len(span)] = span
+        offset = storage_offset(view)
+        start = offset * view.itemsize
+        memory = np.zeros(start + max(len(span), view.nbytes, view.itemsize), np.uint8)
+        memory[start : start + len(span)] = span
         flat = self.torch.from_numpy(memory).to(self._device).view(getattr(self.torch, view.dtype.name))
-        return flat.as_strided(view.shape, [stride // view.itemsize for stride in view.strides]).detach()
+        return flat.as_strided(
+            view.shape, [stride // view.itemsize for stride in view.strides], offset
+        ).detach()
 
     def receive(self, value: Any) -> Array:
         return torch_to_numpy(value) if isinstance(value, self.torch.Tensor) else np.asarray(value)
@@ -130,17 +134,20 @@ class _Torch(_NumPy):
             # An edge of the graph does not hold its output's memory. Taken from a view, it keeps the graph alive.
             edges = [torch.autograd.graph.get_gradient_edge(attached[path][...]) for path in used]
             del outputs, attached
-            grads = torch.autograd.grad(edges, [*inputs.values()], pulls, allow_unused=True)
+            grads = _adapter("torch_backward").gradients(edges, [*inputs.values()], pulls)
         return kept, {name: grad for name, grad in zip(inputs, grads, strict=True) if grad is not None}
 
     def traced(
         self, function: Callable[[Leaves], Any], arguments: Leaves, noise: Noise | None
     ) -> tuple[Any, Trace]:
-        found: tuple[Any, Trace] = _torch_noise().traced(function, arguments, noise)
+        found: tuple[Any, Trace] = _adapter("torch_noise").traced(function, arguments, noise)
         return found
 
+    def in_float64(self) -> AbstractContextManager[Widening]:
+        return _adapter("torch_float64").widening() if self.has_float64 else super().in_float64()
+
     def dtypes_used(self, action: Callable[[], object]) -> set[str]:
-        return set(_torch_noise().dtypes_used(action))
+        return set(_adapter("torch_noise").dtypes_used(action))
 
     def of(self, library: str) -> Bridge:
         return self if library == "torch" and self.has_float64 else super().of(library)
@@ -153,8 +160,9 @@ class _Torch(_NumPy):
         return True
 
 
-def _torch_noise() -> Any:
-    return importlib.import_module("lmcheck.adapters.torch_noise")
+def _adapter(name: str) -> Any:
+    """A module that imports torch, and so is loaded only when it is needed."""
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def _alias(torch: Any) -> Callable[[Any], Any]:

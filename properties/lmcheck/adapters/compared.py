@@ -1,19 +1,18 @@
 """The kind and the subject that `compare` makes, and how they are written down for a replay."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from lmcheck.adapters import paired_modules
 from lmcheck.adapters.bridges import bridge_for, torch_to_numpy
 from lmcheck.adapters.importing import address_of
 from lmcheck.core.encoding import Decoder, encoded, is_storable
 from lmcheck.core.errors import UsageError, one_line
-from lmcheck.core.memory import arrays_in
+from lmcheck.core.memory import MOST_OFFSET, arrays_in, raw_bytes, rebuild
 from lmcheck.core.precision import is_floating, precision_named, precision_of
-from lmcheck.core.trees import leaves, map_leaves
+from lmcheck.core.trees import branches, leaves, map_leaves
 from lmcheck.engine.kind import Kind, signature_of
 from lmcheck.engine.subject import Subject, declare
 from lmcheck.inputs.specs import Fixed, Floats, Ids, Mask, is_plain
@@ -39,36 +38,36 @@ def subject_for(function: Any, reference: Any, inputs: Any, declared: Mapping[st
         specs = {name: _as_given(name, value, cast) if as_given else value for name, value in inputs.items()}
     traits: dict[str, Any] = {"listed": False, "by_position": isinstance(inputs, tuple)}
     subject = _declared(function, reference, specs, traits, usual | dict(declared))
-    if paired_modules.is_module(function) or paired_modules.is_module(reference):
-        pair = paired_modules.paired(function, reference, list(specs), cast=cast)
+    notes: Sequence[str] = ()
+    if _is_module(function) or _is_module(reference):
+        from lmcheck.adapters.paired_modules import paired
+
+        pair = paired(function, reference, list(specs), cast=cast)
         given: dict[str, Any] = usual | {"array": "torch"} | dict(declared)
         if pair.weights and (accepts := given.get("accepts")):
             given["accepts"] = pair.without_weights(accepts)
-        traits["may_change"] = (paired_modules.BUFFERS,)
+        traits["may_change"], notes = tuple(pair.weights), pair.notes
         subject = _declared(pair.function, pair.reference, specs | pair.weights, traits, given)
-    return subject if cast else replace(subject, dtypes=(_coarsest(subject.kind),))
+    subject = subject if cast else replace(subject, dtypes=(_coarsest(subject.kind),))
+    subject.memo["notes"] = notes
+    return subject
 
 
 def has_unchecked_parameters(function: Any, reference: Any, inputs: Any) -> bool:
-    """Whether some module has parameters to train whose gradients are not compared."""
-    given = [*leaves(inputs).values()]
-    if not paired_modules.share_weights(function, reference):
-        given += [function, reference]
-    modules = [each for each in given if paired_modules.is_module(each) and hasattr(each, "parameters")]
-    return any(weight.requires_grad for module in modules for weight in module.parameters())
+    return False
 
 
 def device_of(function: Any, inputs: Any) -> str | None:
     """Where the given tensors are, if that is not the CPU."""
-    weights = list(function.parameters()) if paired_modules.is_module(function) else []
+    weights = list(function.parameters()) if _is_module(function) else []
     tensors = [leaf for leaf in leaves([inputs, weights]).values() if _library(leaf) == "torch"]
     return next((str(tensor.device) for tensor in tensors if tensor.device.type != "cpu"), None)
 
 
 def described(reference: Any, inputs: Any) -> dict[str, Any] | None:
     """None if some part cannot be found again. The arrays of a tuple are left to the case that holds them."""
-    if _holds_a_named_tuple(tuple(inputs) if isinstance(inputs, tuple) else inputs):
-        return None  # A case would hold it as a plain one.
+    if _holds_a_record(tuple(inputs) if isinstance(inputs, tuple) else inputs):
+        return None  # A case would hold it as a plain tuple or dict.
     try:
         if isinstance(inputs, tuple):
             written = [{"given": True} if _holds_arrays(value) else _written(value) for value in inputs]
@@ -122,6 +121,10 @@ def _names(reference: Any, count: int) -> list[str]:
     return [f"{name}_" if name == "cotangent" else name for name in names[:count]]
 
 
+def _is_module(value: object) -> bool:
+    return hasattr(value, "state_dict") and not isinstance(value, type)
+
+
 def _library(value: object) -> str | None:
     if isinstance(value, np.ndarray):
         return "numpy"
@@ -134,10 +137,12 @@ def _holds_arrays(value: object) -> bool:
     return any(map(_library, leaves(value).values()))
 
 
-def _holds_a_named_tuple(tree: object) -> bool:
-    if isinstance(tree, Mapping):
-        return any(map(_holds_a_named_tuple, tree.values()))
-    return isinstance(tree, list | tuple) and (hasattr(tree, "_make") or any(map(_holds_a_named_tuple, tree)))
+def _holds_a_record(tree: object) -> bool:
+    """Whether there is a named tuple or a dataclass of arrays in it."""
+    if (parts := branches(tree)) is None:
+        return False
+    is_plain_container = isinstance(tree, Mapping) or type(tree) in (list, tuple)
+    return not is_plain_container or any(map(_holds_a_record, parts.values()))
 
 
 def _is_one_call(inputs: Mapping[str, Any]) -> bool:
@@ -147,8 +152,13 @@ def _is_one_call(inputs: Mapping[str, Any]) -> bool:
 
 
 def _as_numpy(value: Any) -> Any:
-    library = _library(value)
-    return torch_to_numpy(value) if library == "torch" else np.asarray(value) if library else value
+    """A view keeps its strides and its storage offset."""
+    if (library := _library(value)) != "torch":
+        return np.asarray(value) if library else value
+    array, offset = torch_to_numpy(value), 0 if value.is_sparse else value.storage_offset()
+    if not offset or not array.size:
+        return array
+    return rebuild(raw_bytes(array), array.dtype, array.shape, array.strides, (offset - 1) % MOST_OFFSET + 1)
 
 
 def _as_given(name: str, value: Any, cast: bool) -> list[Any]:

@@ -26,6 +26,8 @@ def faithfully() -> Iterator[None]:
 
 def _without_tf32(torch: Any, stack: ExitStack) -> None:
     """torch has two sets of switches, and refuses to read the older once the newer has been used."""
+    if torch.backends.flags_frozen():  # As importing torch's own test utilities leaves them.
+        stack.enter_context(getattr(torch.backends, "__allow_nonbracketed_mutation")())
     try:
         precision, allowed = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     except RuntimeError:

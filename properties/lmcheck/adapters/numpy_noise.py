@@ -5,18 +5,22 @@ budget would then be too tight. A stand-in is asked first, and so can say that i
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from lmcheck.core.memory import cast, map_arrays
-from lmcheck.core.precision import Array, is_floating, precision_of
+from lmcheck.core.precision import PRECISIONS, Array, is_floating, precision_of
 from lmcheck.core.trees import leaves, map_leaves
 from lmcheck.engine.bridge import WORK_PER_OPERATION, CannotFollow, Noise, Trace
+from lmcheck.engine.ties import ranks_towards
 
 
 def _names(text: str) -> frozenset[str]:
@@ -55,6 +59,9 @@ _MAKERS = (
     "arange",
 )
 _METHODS_THAT_DIFFER = _names("reshape transpose copy flatten fill sort astype")
+_NARROW = [form for each in PRECISIONS.values() for form in (each.dtype, each.dtype.type, each.name)]
+_PLAIN_NUMPY = ModuleType("numpy")
+vars(_PLAIN_NUMPY).update(vars(np))
 
 
 def traced(function: Callable[[Any], Any], arguments: Any, noise: Noise | None) -> tuple[Any, Trace]:
@@ -64,14 +71,14 @@ def traced(function: Callable[[Any], Any], arguments: Any, noise: Noise | None) 
     wrapped = map_arrays(run.wrapped, arguments)
     with run.making_stand_ins():
         answer = function(wrapped)
-    return map_leaves(_plain, answer), run.trace
+    return map_leaves(_plain if noise else _exact, answer), run.trace
 
 
 class _Followed(NDArrayOperatorsMixin):
-    """An array whose every operation goes through its run."""
+    """An array whose every operation goes through its run. In a run with no noise, it has a float64 `shadow`."""
 
-    def __init__(self, array: Array, run: "_Run") -> None:
-        self._array, self._run = array, run
+    def __init__(self, array: Array, run: "_Run", shadow: Array | None = None) -> None:
+        self._array, self._run, self._shadow = array, run, array if shadow is None else shadow
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         name = (
@@ -91,7 +98,7 @@ class _Followed(NDArrayOperatorsMixin):
             self._lose(f".{name}")
         member = getattr(self._array, name)
         if not callable(member):
-            return self._run.wrapped(member)
+            return self._run.wrapped(member, getattr(self._shadow, name) if is_floating(member) else None)
         if name in _METHODS_THAT_DIFFER or not hasattr(np, name):
             return partial(
                 self._run.apply,
@@ -114,7 +121,7 @@ class _Followed(NDArrayOperatorsMixin):
         return (self[place] for place in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self._array)
+        return bool(self._shadow)
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         self._lose("a conversion to a plain array")
@@ -124,36 +131,47 @@ class _Followed(NDArrayOperatorsMixin):
 
     def __int__(self) -> int:
         self._run.trace.stepped = True
-        return int(self._array)
+        return int(self._shadow)
 
     def _lose(self, how: str) -> None:
         raise CannotFollow(f"{how} hides the steps that come after it")
 
 
 class _Run:
-    """With no noise, it only watches."""
+    """With no noise, each operation is also done on the shadows, while the code sees its own dtypes."""
 
     def __init__(self, noise: Noise | None) -> None:
         self.noise, self.trace, self.inside = noise, Trace(), False
         self.generator = np.random.default_rng(noise.seed if noise else 0)
 
-    def wrapped(self, value: Any) -> Any:
-        """Floats become stand-ins. Whole numbers are exact, and stay as they are."""
+    def wrapped(self, value: Any, exact: Any = None) -> Any:
+        """Floats become stand-ins. Whole numbers stay plain, and are the `exact` ones if those are given."""
         if isinstance(value, list | tuple):
-            return [*map(self.wrapped, value)] if isinstance(value, list) else (*map(self.wrapped, value),)
+            parts = list(map(self.wrapped, value, exact or [None] * len(value)))
+            return parts if isinstance(value, list) else tuple(parts)
         array = np.asarray(value) if isinstance(value, np.generic) else value
-        return _Followed(array, self) if is_floating(array) else value
+        if not is_floating(array):
+            return value if exact is None else exact
+        if self.noise is not None:
+            return _Followed(array, self)
+        shadow = array if exact is None else np.asarray(exact)
+        return _Followed(array, self, shadow.astype(np.float64, copy=shadow is array))
 
     @contextmanager
     def making_stand_ins(self) -> Iterator[None]:
         originals = {name: getattr(np, name) for name in _MAKERS}
+        compiled = _compiled_users_of_numpy(len(sys.modules))
         try:
+            for module in compiled:
+                module.np = _PLAIN_NUMPY
             for name, original in originals.items():
                 setattr(np, name, partial(self.apply, name, original))
             yield
         finally:
             for name, original in originals.items():
                 setattr(np, name, original)
+            for module in compiled:
+                module.np = np
 
     def apply(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.inside:
@@ -163,7 +181,9 @@ class _Run:
             plain_args, plain_kwargs = map_leaves(_plain, args), map_leaves(_plain, kwargs)
             result = self._computed(name, function, plain_args, plain_kwargs)
             self._watch(name, (plain_args, plain_kwargs), result)
-            return self.wrapped(result)
+            if self.noise is not None:
+                return self.wrapped(result)
+            return self.wrapped(result, function(*map_leaves(_widened, args), **map_leaves(_widened, kwargs)))
         finally:
             self.inside = False
 
@@ -183,6 +203,7 @@ class _Run:
         self.trace.work += WORK_PER_OPERATION + max((array.size for array in arrays), default=0)
         if name in _PRODUCTS:
             self.trace.work += np.size(result) * _terms(name, given[0], result) // 16
+        self.trace.selected |= name in _SELECTIONS
         self.trace.stepped |= (
             name in _STEPS or name in _SELECTIONS or (name == "astype" and not is_floating(result))
         )
@@ -194,7 +215,9 @@ class _Run:
         if self.noise is None or name in _STEPS:
             return function(*args, **kwargs)
         if name in _SELECTIONS:
-            return self._selected(function, args, kwargs)
+            return self._selected(name, function, args, kwargs)
+        if self.noise.order is not None:
+            return function(*args, **kwargs)
         if name in _SUMS or name in _PRODUCTS:
             return self._summed(name, function, args, kwargs)
         given = [leaf for leaf in leaves(args).values() if is_floating(leaf)]
@@ -242,22 +265,49 @@ class _Run:
         noisy = self.moved(result, size + precision.u * norm if name in _PRODUCTS else size)
         return _stored(noisy, {"out": result} if name == "add.at" else kwargs)
 
-    def _selected(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A selection looks at nudged values, which also breaks exact ties at random."""
-        result = function(*args, **kwargs)
+    def _selected(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A selection looks at nudged values, which also breaks exact ties: by position at first, then at random."""
         if self.noise is None or not self.noise.nudged:
-            return result
-        precision = precision_of(args[0])
+            return function(*args, **kwargs)
+        precision, order, size = precision_of(args[0]), self.noise.order, self.noise.size
         values = np.clip(args[0].astype(np.float64), -precision.max / 2, precision.max / 2)
-        nudged = function(
-            self.moved(values, 2 * precision.u * np.abs(values) + precision.tiny), *args[1:], **kwargs
-        )
-        self.trace.flipped |= not np.array_equal(result, nudged)
-        return nudged
+        slack = 2 * precision.u * np.abs(values) + precision.tiny
+        if order is None:
+            ramp = np.linspace(0, 1, values.size).reshape(values.shape)
+            nudged = self.moved(values, slack) if self.noise.seed else values + slack * ramp * size
+            return function(nudged, *args[1:], **kwargs)
+        place = 2 if name == "argpartition" else 1
+        axis = args[place] if len(args) > place else kwargs.get("axis", None if "argm" in name else -1)
+        along = (values.ravel(), slack.ravel(), 0) if axis is None else (values, slack, axis)
+        ranks = ranks_towards(order, np.sign(size) * along[0], abs(size) * along[1], along[2])
+        steered = values if ranks is None else np.sign(size) * ranks.reshape(values.shape)
+        return function(steered, *args[1:], **kwargs)
 
 
 def _plain(value: Any) -> Any:
     return value._array if isinstance(value, _Followed) else value
+
+
+def _exact(value: Any) -> Any:
+    return value._shadow if isinstance(value, _Followed) else value
+
+
+def _widened(value: Any) -> Any:
+    """An argument of an operation, for its run on the shadows."""
+    if is_floating(value):
+        return value.astype(np.float64)
+    if isinstance(value, np.dtype | type | str) and value in _NARROW:
+        return np.float64
+    return _exact(value)
+
+
+@lru_cache(1)
+def _compiled_users_of_numpy(modules_loaded: int) -> list[Any]:
+    """Cython code, such as numpy.random, trusts `np.array` to return an ndarray, and crashes on a stand-in."""
+    users = [
+        each for each in list(sys.modules.values()) if type(each) is ModuleType and vars(each).get("np") is np
+    ]
+    return [each for each in users if str(vars(each).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))]
 
 
 def _stored(result: Array, kwargs: Any) -> Array:

@@ -1,25 +1,29 @@
 """Two torch modules as functions, with their shared weights among the arguments."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from lmcheck.adapters.bridges import as_numpy
-from lmcheck.adapters.extras import optional
+from lmcheck.adapters.module_calls import ModuleCall, plain_key
 from lmcheck.core.errors import UsageError
-from lmcheck.core.trees import leaves
+from lmcheck.engine.oracle import BUFFERS, PARAMETERS
 from lmcheck.inputs.specs import Fixed
 
-#: The buffers include the parameters that the reference has frozen.
-PARAMETERS, BUFFERS = "parameters", "buffers"
+#: Two buffers are one if each entry is within this many epsilons.
+_BUFFER_EPS = 32
 
 
 @dataclass
 class Pair:
+    """`notes` say where the two modules' weights differ in a way that the reader should know."""
+
     function: Callable[..., Any]
     reference: Callable[..., Any]
     weights: dict[str, Fixed]
+    notes: Sequence[str] = ()
 
     def without_weights(self, accepts: Callable[..., Any]) -> Callable[..., Any]:
         def called(*arguments: Any, **keywords: Any) -> Any:
@@ -30,73 +34,96 @@ class Pair:
         return called
 
 
-def is_module(value: object) -> bool:
-    return hasattr(value, "state_dict") and not isinstance(value, type)
-
-
-def share_weights(function: Any, reference: Any) -> bool:
-    return (
-        is_module(function) and is_module(reference) and _state(function).keys() == _state(reference).keys()
-    )
-
-
 def paired(function: Any, reference: Any, names: list[str], *, cast: bool) -> Pair:
-    """Modules with the same keys get the reference's weights. Otherwise each keeps its own."""
-    if not share_weights(function, reference):
-        first, second = (
-            _called(each, None, cast) if is_module(each) else each for each in (function, reference)
-        )
-        return Pair(first, second, {})
+    """Modules with the same keys get the reference's weights. Otherwise each keeps its own.
+
+    What a module computes for itself is on trial too, so each keeps its ties, and the buffers in which they differ.
+    """
+    ours, theirs = _state(function), _state(reference)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        first = function if ours is None else ModuleCall(function, None, cast=cast, forgets=False)
+        second = reference if theirs is None else ModuleCall(reference, None, cast=cast, forgets=True)
+        trains = any(tensor.requires_grad for state in (ours, theirs) for tensor in (state or {}).values())
+        return Pair(first, second, {}, [_UNPAIRED] * trains)
     if clash := {PARAMETERS, BUFFERS} & set(names):
         raise UsageError(f"A module's weights go by the name `{min(clash)}`, so no input can have it.")
-    state, theirs = _state(reference), _state(function)
-    if odd := [key for key in state if state[key].shape != theirs[key].shape]:
+    if odd := [key for key in theirs if theirs[key].shape != ours[key].shape]:
         raise UsageError(
-            f"The two modules cannot share their weights: {odd[0]} has the shape {tuple(theirs[odd[0]].shape)}, "
-            f"and in the reference {tuple(state[odd[0]].shape)}."
+            f"The two modules cannot share their weights: {odd[0]} has the shape {tuple(ours[odd[0]].shape)}, "
+            f"and in the reference {tuple(theirs[odd[0]].shape)}."
         )
-    # A tied weight is given once, under its first name.
-    earliest = {id(tensor): key for key, tensor in reversed(state.items())}
-    ties = {key: earliest[id(tensor)] for key, tensor in state.items()}
-    trained = {key: as_numpy(state[key]) for key in dict.fromkeys(ties.values()) if state[key].requires_grad}
-    others = {key: as_numpy(state[key]) for key in dict.fromkeys(ties.values()) if key not in trained}
-    weights = {PARAMETERS: Fixed(trained, True, cast, weights=True), BUFFERS: Fixed(others, False, cast)}
-    return Pair(_called(function, ties, cast), _called(reference, ties, cast), weights)
 
+    differing = [
+        key for key in theirs if not theirs[key].requires_grad and not _is_close(ours[key], theirs[key])
+    ]
+    own_buffers = [key for key in differing if not isinstance(theirs[key], torch.nn.Parameter)]
+    our_ties, their_ties = _first_names(ours), _first_names(theirs)
+    sources = {key: first for key, first in their_ties.items() if key not in own_buffers}
+    our_sources = {key: first for key, first in our_ties.items() if first in sources.values()}
+    given = {key: theirs[key] for key in dict.fromkeys(sources.values())}
+    trained = {key: as_numpy(tensor) for key, tensor in given.items() if tensor.requires_grad}
+    others = {key: as_numpy(tensor) for key, tensor in given.items() if key not in trained}
 
-def _state(module: Any) -> dict[str, Any]:
-    state = module.state_dict(keep_vars=True)
-    return {_plain(key): tensor for key, tensor in state.items() if hasattr(tensor, "detach")}
-
-
-def _plain(key: str) -> str:
-    """torch.compile puts a level of its own into each key."""
-    return key.replace("_orig_mod.", "")
-
-
-def _called(module: Any, ties: dict[str, str] | None, cast: bool) -> Callable[..., Any]:
-    """`ties` names the given tensor for each key of the module, if weights are given."""
-    torch, own = optional("torch"), copy.deepcopy(module)
-    tensors = dict(
-        [*own.named_parameters(remove_duplicate=False), *own.named_buffers(remove_duplicate=False)]
+    notes = []
+    if own_buffers:
+        notes.append(f"the modules differ in the buffer {_listed(own_buffers)}, so each kept its own.")
+    if frozen := [key for key in differing if key not in own_buffers]:
+        notes.append(
+            f"the frozen {_listed(frozen)} was given the reference's values, and its own were not checked."
+        )
+    if retied := [key for key in theirs if our_ties[key] != their_ties[key]]:
+        notes.append(f"the modules tie {_listed(retied)} differently, so each kept its own ties.")
+    return Pair(
+        ModuleCall(function, our_sources, cast=cast, forgets=False),
+        ModuleCall(reference, sources, cast=cast, forgets=True),
+        {
+            PARAMETERS: Fixed(trained, True, cast, weights=True),
+            BUFFERS: Fixed(others, False, cast, weights=True),
+        },
+        notes,
     )
 
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        given: dict[str, Any] = {}
-        if ties is not None:
-            shared = (keywords.pop(PARAMETERS), keywords.pop(BUFFERS)) if keywords else arguments[-2:]
-            given, arguments = shared[0] | shared[1], arguments[:-2]
-        found = [leaf for leaf in leaves([given, arguments, keywords]).values() if torch.is_tensor(leaf)]
-        dtype = next((tensor.dtype for tensor in found if tensor.is_floating_point()), None)
-        state = {}
-        for key, tensor in tensors.items():
-            if (name := (ties or {}).get(_plain(key))) is not None:
-                # A weight that this module has frozen gets no gradient.
-                state[key] = given[name] if tensor.requires_grad else given[name].detach()
-            else:
-                state[key] = tensor.detach().to(found[0].device if found else tensor.device, copy=True)
-                if cast and dtype is not None and tensor.is_floating_point():
-                    state[key] = state[key].to(dtype)
-        return torch.func.functional_call(own, state, arguments, keywords, tie_weights=False)
 
-    return call
+_UNPAIRED = (
+    "the gradients of a module's parameters were not compared. They are if the function and the reference "
+    "are both modules, with the same state_dict keys."
+)
+
+
+def _state(module: Any) -> dict[str, Any] | None:
+    """A module's tensors by their keys. None for a function."""
+    if not isinstance(module, torch.nn.Module):
+        return None
+    state = {
+        plain_key(key): each
+        for key, each in module.state_dict(keep_vars=True).items()
+        if torch.is_tensor(each)
+    }
+    if lazy := [key for key, tensor in state.items() if torch.nn.parameter.is_lazy(tensor)]:
+        raise UsageError(
+            f"The weight {lazy[0]} of a lazy module has no shape yet. Call the module once first."
+        )
+    return state
+
+
+def _first_names(state: dict[str, Any]) -> dict[str, str]:
+    """For each key, the first of the keys that share its tensor."""
+    first = {id(tensor): key for key, tensor in sorted(state.items(), reverse=True)}
+    return {key: first[id(tensor)] for key, tensor in state.items()}
+
+
+def _is_close(ours: Any, theirs: Any) -> bool:
+    """Whether two tensors differ by no more than rounding. In a table of angles, that grows with the rows."""
+    if not (ours.is_floating_point() and theirs.is_floating_point() and theirs.numel()):
+        return bool((ours.cpu() == theirs.cpu()).all())
+    eps = max(
+        torch.finfo(torch.float32).eps,
+        min(torch.finfo(each.dtype).eps for each in (ours, theirs)) / _BUFFER_EPS,
+    )
+    a, b = (each.detach().cpu().double() for each in (ours, theirs))
+    is_table = b.ndim > 1 and b.abs().max() <= 2
+    return bool(torch.isclose(a, b, _BUFFER_EPS * eps, 2 * max(b.shape) * 2.0**-23 if is_table else 0).all())
+
+
+def _listed(keys: list[str]) -> str:
+    return keys[0] + (f" (and {len(keys) - 1:,} more)" if len(keys) > 1 else "")

@@ -1,16 +1,19 @@
 """Running any torch code in float64 from outside, without changing the function that it computes."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lmcheck.adapters.torch_operations import described
+from lmcheck.adapters.torch_operations import argument_of, described, tensors_in
+from lmcheck.engine.bridge import Widening
 
-_BUILT_IN = ("aten", "prims", "profiler")
+BUILT_IN = ("aten", "prims", "profiler")
 
 
 class Interceptor(TorchDispatchMode):  # type: ignore[misc]
@@ -69,52 +72,50 @@ class Float64(Interceptor):
         return shadow
 
     def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        written = list(_written(op, args, kwargs))
-        draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
-        if op.namespace not in _BUILT_IN or draws or "empty" in name:
-            self.is_complete &= op.namespace in _BUILT_IN
+        written = _written(op, args, kwargs)
+        if _is_left_alone(op, name):
+            self.is_complete &= op.namespace in BUILT_IN
             result = op(*args, **kwargs)
-            for tensor in [*written, *tree_leaves(result)]:
+            for tensor in tensors_in([written, result]):
                 self._store(tensor, tensor)
             return result
 
         def widened(value: Any) -> Any:
-            if isinstance(value, torch.dtype):
-                return _wide(value)
-            # The operation runs twice, so this run must write to a copy.
-            return self.exact(value).clone() if any(value is each for each in written) else self.exact(value)
+            if isinstance(value, torch.Tensor):
+                # The operation runs twice, so this run must write to a copy.
+                is_written = written and any(value is each for each in written)
+                return self.exact(value).clone() if is_written else self.exact(value)
+            if type(value) in (list, tuple):
+                return type(value)(map(widened, value))
+            return _wide(value) if isinstance(value, torch.dtype) else value
 
-        wide_args, wide_kwargs = tree_map(widened, (args, kwargs))
+        wide_args, wide_kwargs = widened(args), {key: widened(value) for key, value in kwargs.items()}
         result = op(*args, **kwargs)
-        given = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
-        if all(tensor.dtype == _wide(tensor.dtype) for tensor in given):
-            return result
+        if not any(map(_is_rounded, tensors_in([args, *kwargs.values()]))):
+            if not any(map(_is_rounded, tensors_in(result))):
+                return result
+            if _takes_a_dtype(op):  # A factory, such as arange, or a cast.
+                wide_kwargs["dtype"] = _wide(tensors_in(result)[0].dtype)
+            elif torch.Tag.pointwise in op.tags:  # Whole numbers that give floats, as in t * 0.1.
+                wide_args = [each.double() if _holds_whole_numbers(each) else each for each in wide_args]
         if name in ("_softmax", "_log_softmax"):
             wide_args = (*wide_args[:2], False)
-        if any(each.name == "dtype" for each in op._schema.arguments) and not kwargs.get("dtype"):
-            if _is_rounded(result) and not any(map(_is_rounded, tree_leaves(args))):
-                wide_kwargs["dtype"] = _wide(result.dtype)  # A factory, such as arange or linspace.
-        elif _is_rounded(result) and not any(map(_is_rounded, tree_leaves(args))):
-            wide_args = tree_map(_as_double, wide_args)  # Whole numbers that give floats, as in t * 0.1.
         try:
             wide = op(*wide_args, **wide_kwargs)
-        except (RuntimeError, NotImplementedError):  # It has no float64 kernel.
+        except RuntimeError:  # It has no float64 kernel.
             self.is_complete = False
             wide, wide_args, wide_kwargs = result, args, kwargs
-        if isinstance(result, int | float | complex):
-            return wide
         if written:
             pairs = zip(written, _written(op, wide_args, wide_kwargs), strict=True)
         else:
-            pairs = zip(tree_leaves(result), tree_leaves(wide), strict=True)
+            pairs = zip(tensors_in(result), tensors_in(wide), strict=False)
         for tensor, values in pairs:
-            if isinstance(tensor, torch.Tensor) and values is not None:
-                self._store(tensor, values)
-        return result
+            self._store(tensor, values)
+        return wide if isinstance(result, int | float | complex) else result
 
     def _store(self, tensor: Any, values: Any) -> None:
         """Give a tensor these values: rounded in itself, and whole in its shadow."""
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        if tensor.layout != torch.strided:
             return
         if values is not tensor:
             if tensor.shape != values.shape:
@@ -152,8 +153,20 @@ def _is_rounded(value: Any) -> bool:
     return is_dense and value.dtype != _wide(value.dtype)
 
 
-def _as_double(value: Any) -> Any:
-    return value.double() if isinstance(value, torch.Tensor) else value
+def _holds_whole_numbers(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.dtype == torch.bool)
+
+
+@cache
+def _is_left_alone(op: Any, name: str) -> bool:
+    """Whether it draws, only reserves memory, or belongs to another library. Attention draws only for dropout."""
+    draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+    return draws or "empty" in name or op.namespace not in BUILT_IN
+
+
+@cache
+def _takes_a_dtype(op: Any) -> bool:
+    return any(each.name == "dtype" and each.kwarg_only for each in op._schema.arguments)
 
 
 def _is_laid_out_alike(tensor: Any, values: Any) -> bool:
@@ -162,10 +175,30 @@ def _is_laid_out_alike(tensor: Any, values: Any) -> bool:
     return all(fills) and tensor.stride() == values.stride()
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
     """The tensors that an operation writes to."""
-    if op._schema.is_mutable:
-        for place, argument in enumerate(op._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                value = args[place] if place < len(args) else kwargs.get(argument.name)
-                yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return tensors_in([argument_of(op, name, args, kwargs) for name in _written_names(op)])
+
+
+@cache
+def _written_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+class _Escapes(TorchFunctionMode):  # type: ignore[misc]
+    """Notes whether values leave torch, as they do for a Triton kernel or for NumPy."""
+
+    is_seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_seen |= getattr(function, "__name__", "") in ("data_ptr", "numpy", "__array__", "__dlpack__")
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def widening() -> Iterator[Widening]:
+    """Run some code in float64, and then say whether all of it did."""
+    outcome = Widening()
+    with Float64() as mode, _Escapes() as escapes:
+        yield outcome
+    outcome.is_complete = mode.is_complete and not escapes.is_seen

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from lmcheck.adapters.torch_float64 import BUILT_IN, Float64, Interceptor
 from lmcheck.adapters.torch_operations import (
     ABSOLUTE,
     ARITHMETIC,
@@ -24,73 +24,70 @@ from lmcheck.adapters.torch_operations import (
     STEPS,
     SUMS,
     accumulating,
-    described,
+    argument_of,
     entries_pooled,
     floats_in,
     roundoff,
+    tensors_in,
     terms_in_a_sum,
-    widened,
 )
+from lmcheck.core.trees import map_leaves
 from lmcheck.engine.bridge import WORK_PER_OPERATION, CannotFollow, Noise, Trace
+from lmcheck.engine.ties import ranks_towards
 
 _TABLE = 2**16 + 1
 
 
 def traced(function: Callable[[Any], Any], arguments: Any, noise: Noise | None) -> tuple[Any, Trace]:
-    mode = _Float64() if noise is None else _Noisy(noise)
-    with _plainly(torch.float64 if noise is None else torch.get_default_dtype()):
-        if noise is not None and noise.approximate:
-            arguments = tree_map_only(torch.Tensor, _Noisy(noise).moved_input, arguments)
-        with mode:
-            return function(arguments), mode.trace
+    with _plainly():
+        if noise is None:
+            with _Exact() as exact:
+                answer = function(arguments)
+            return map_leaves(exact.exact, answer), exact.trace
+        if noise.approximate:
+            arguments = map_leaves(_Noisy(noise).moved_input, arguments)
+        with _Noisy(noise) as noisy:
+            return function(arguments), noisy.trace
 
 
 def dtypes_used(action: Callable[[], object]) -> set[str]:
-    with _Watching() as mode:
+    with _Dtypes() as mode:
         action()
-    return set(mode.trace.dtypes)
+    return set(mode.names)
 
 
 @contextmanager
-def _plainly(default: torch.dtype) -> Iterator[None]:
+def _plainly() -> Iterator[None]:
     """Fused attention would hide its roundings, which include those of its weights in half precision."""
-    before, reduced = torch.get_default_dtype(), torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-    torch.set_default_dtype(default)
+    reduced = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        torch.set_default_dtype(before)
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(reduced)
 
 
-class _Watching(TorchDispatchMode):  # type: ignore[misc]
+class _Dtypes(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        self.names |= {str(tensor.dtype).removeprefix("torch.") for tensor in floats_in(result)}
+        return result
+
+
+class _Exact(Float64):
+    """The float64 run of a reference, which also notes what the reference does."""
+
     def __init__(self) -> None:
         super().__init__()
         self.trace = Trace()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first operation imports the compiler, which takes seconds."""
-        return False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
         self.trace.work += WORK_PER_OPERATION
-        name, is_view = described(op)
-        return self.viewed(op, args, kwargs or {}) if is_view else self.computed(op, name, args, kwargs or {})
-
-    def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
-        return op(*args, **kwargs)
-
-    def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
-        self.trace.dtypes |= {str(tensor.dtype).removeprefix("torch.") for tensor in floats_in(result)}
-        return result
-
-
-class _Float64(_Watching):
-    def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.view.dtype and (args[0].is_floating_point() or args[1].is_floating_point):
             raise CannotFollow("it reads the bits of floats")
         if op is torch.ops.aten.lift_fresh.default and args[0].numel() == 1:
@@ -98,38 +95,45 @@ class _Float64(_Watching):
         return op(*args, **kwargs)
 
     def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if op.namespace not in ("aten", "prims", "profiler"):
+        if op.namespace not in BUILT_IN:
             raise CannotFollow(f"it calls {op}, whose steps cannot be seen")
-        if name == "_local_scalar_dense":
-            self.trace.wrote_infinity |= bool(op(*args) == -math.inf)
-        written = 1 if op._schema.is_mutable and "out" not in kwargs else 0
-        args = (*args[:written], *map(widened, args[written:]))
-        if name in ("_softmax", "_log_softmax"):
-            args = (*args[:2], False)
-        result = op(
-            *args, **{key: value if key == "out" else widened(value) for key, value in kwargs.items()}
-        )
-        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
-        self.trace.work += max((tensor.numel() for tensor in tensors), default=0)
+        result = super().computed(op, name, args, kwargs)
+        tensors = tensors_in((args, result))
+        self.trace.work += WORK_PER_OPERATION + max((tensor.numel() for tensor in tensors), default=0)
         if name in PRODUCTS and isinstance(result, torch.Tensor):
             self.trace.work += result.numel() * terms_in_a_sum(name, args, result) // 16
-        from_floats = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()
-        truncated = name in CASTS and not result.is_floating_point()
-        self.trace.stepped |= from_floats and (
-            name in STEPS or name in SELECTIONS or truncated or "rounding_mode" in kwargs
+        self.trace.has_half |= any(tensor.itemsize < 4 for tensor in floats_in(tensors))
+        if args and floats_in(args[0]):
+            truncated = name in CASTS and not floats_in(result)
+            self.trace.selected |= name in SELECTIONS
+            self.trace.stepped |= (
+                name in STEPS or name in SELECTIONS or truncated or "rounding_mode" in kwargs
+            )
+        self.trace.wrote_infinity |= any(
+            isinstance(each, float) and each == -math.inf for each in (*args, result)
         )
-        self.trace.wrote_infinity |= any(isinstance(arg, float) and arg == -math.inf for arg in args)
         return result
 
 
-class _Noisy(_Watching):
+class _Noisy(Interceptor):
     def __init__(self, noise: Noise) -> None:
         super().__init__()
-        self.noise, self.place = noise, 7919 * noise.seed
+        self.noise, self.place, self.trace = noise, 7919 * noise.seed, Trace()
         #: The results of amax and amin, each with which it was. Their gradients look for ties with `eq`.
         self.extremes: list[tuple[Any, str]] = []
 
+    def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if op is torch.ops.aten.lift_fresh.default and self.noise.order is None and floats_in(result):
+            # torch.tensor(0.1) has rounded a constant that other code may hold more finely.
+            return torch.where(result == result.bfloat16(), result, result * self._factors(result)).to(
+                result.dtype
+            )
+        return result
+
     def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if self.noise.order is not None:
+            return self._steered(op, args, kwargs) if name in SELECTIONS else op(*args, **kwargs)
         if name in SELECTIONS or name == "eq":
             return self._selected(op, name, args, kwargs) if self.noise.nudged else op(*args, **kwargs)
         accumulates = name in SCATTERS and ("put" not in name or (len(args) > 3 and args[3]))
@@ -159,10 +163,13 @@ class _Noisy(_Watching):
 
     def moved_input(self, tensor: Any) -> Any:
         """An entry that is exactly on a kink, as where a = b, stays on it if its move depends on its value alone."""
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
         if not (self.noise.keeps_ties and tensor.is_floating_point() and tensor.dtype.itemsize >= 4):
             return self.moved_within_float32(tensor)
         places = (tensor.float().contiguous().view(torch.int32).long() * 40_503 + self.place) % _TABLE
-        return tensor * (1 + 2 * roundoff(tensor.dtype) * _table(tensor.device)[places].to(tensor.dtype))
+        draws = _table(tensor.device)[places].to(tensor.dtype)
+        return tensor * (1 + 2 * self.noise.size * roundoff(tensor.dtype) * draws)
 
     def moved_within_float32(self, tensor: Any) -> Any:
         """A copy, moved by a rounding if it is float32 or finer."""
@@ -180,7 +187,7 @@ class _Noisy(_Watching):
         scalars = {key: value**2 for key, value in kwargs.items() if key in ("alpha", "beta")}
         squares = op(*squared, **{k: v for k, v in kwargs.items() if k not in ("dtype", "out")} | scalars)
         result = op(*args, **kwargs)
-        for tensor, square in zip(floats_in(result), floats_in(squares), strict=True):
+        for tensor, square in zip(floats_in(result), floats_in(squares), strict=False):
             count = terms_in_a_sum(name, args, tensor)
             norm = (square / count if name == "mean" else square).sqrt_()
             size = (norm + tensor.abs()).mul_(roundoff(square.dtype) * math.sqrt(count))
@@ -268,10 +275,27 @@ class _Noisy(_Watching):
             return result
         nudged = op(self._nudged(args[0]), *args[1:], **kwargs)
         if isinstance(result, torch.Tensor):
-            self.trace.flipped |= not torch.equal(result, nudged)
             return nudged
-        self.trace.flipped |= not torch.equal(result[1], nudged[1])
         return torch.where(result[0].isfinite(), nudged[0].to(result[0].dtype), result[0]), nudged[1]
+
+    def _steered(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """A selection whose ties are broken towards the order that the run was given."""
+        assert self.noise.order is not None
+        result = op(*args, **kwargs)
+        if not floats_in(args[0]) or "out" in kwargs or (torch.is_tensor(result) and floats_in(result)):
+            return result
+        axis, sign = argument_of(op, "dim", args, kwargs), math.copysign(1, self.noise.size)
+        values, slack = (each.cpu().numpy() for each in _with_slack(args[0]))
+        if axis is None or not values.ndim:
+            values, slack, axis = values.ravel(), slack.ravel(), 0
+        if (
+            ranks := ranks_towards(self.noise.order, sign * values, abs(self.noise.size) * slack, axis)
+        ) is None:
+            return result
+        steered = op(
+            torch.from_numpy(sign * ranks).reshape(args[0].shape).to(args[0].device), *args[1:], **kwargs
+        )
+        return steered if torch.is_tensor(result) else (result[0], steered[1])
 
     def _one_of_the_ties(self, args: Any, equal: Any) -> Any:
         for extreme, which in self.extremes:
@@ -284,9 +308,7 @@ class _Noisy(_Watching):
                 ):
                     lead = other.ndim - own.ndim
                     axes = [axis for axis in range(other.ndim) if axis < lead or own.shape[axis - lead] == 1]
-                    chosen = self._winners(other, equal, which, axes) if axes else equal
-                    self.trace.flipped |= not torch.equal(chosen, equal)
-                    return chosen
+                    return self._winners(other, equal, which, axes) if axes else equal
         return equal
 
     def _winners(self, values: Any, equal: Any, which: str, axes: list[int]) -> Any:
@@ -299,9 +321,12 @@ class _Noisy(_Watching):
         return equal & (ranks == ranks.amax(axes, keepdim=True))
 
     def _nudged(self, tensor: Any) -> Any:
-        draws, info = self._draws(tensor).double(), torch.finfo(tensor.dtype)
-        finite = tensor.double().clamp(info.min / 2, info.max / 2)
-        return finite + (finite.abs() * info.eps + info.tiny) * draws * self.noise.size
+        """The first pair of runs breaks ties by position, and the others at random."""
+        values, slack = _with_slack(tensor)
+        if self.noise.seed:
+            return values + slack * self._draws(tensor) * self.noise.size
+        ramp = torch.linspace(0, 1, tensor.numel(), dtype=torch.float64, device=tensor.device)
+        return values + slack * ramp.view(tensor.shape) * self.noise.size
 
     def _round(self, tensor: Any) -> None:
         """Zero stays zero, so that a value exactly on a kink stays there."""
@@ -327,6 +352,13 @@ class _Noisy(_Watching):
         if count > _TABLE:
             table = table[:_TABLE].repeat(count // _TABLE + 2)
         return table[self.place : self.place + count].view(like.shape)
+
+
+def _with_slack(tensor: Any) -> tuple[Any, Any]:
+    """Finite float64 values, and how far two roundings can move each."""
+    info = torch.finfo(tensor.dtype)
+    values = tensor.detach().double().clamp(info.min / 2, info.max / 2)
+    return values, values.abs() * info.eps + info.tiny
 
 
 @cache

@@ -15,11 +15,12 @@ EXACT = _names("""
     clone cat stack where masked_fill masked_select masked_scatter index index_select gather scatter embedding
     flip roll tril triu repeat repeat_interleave constant_pad_nd neg abs relu maximum minimum clamp clamp_min
     clamp_max hardtanh fill zero index_copy index_fill select_backward slice_backward diagonal_backward
-    select_scatter slice_scatter as_strided_scatter diag_embed _unsafe_view unsafe_split unsafe_split_with_sizes
+    select_scatter slice_scatter as_strided_scatter diag_embed histc
     _unsafe_index take nan_to_num copysign lift_fresh_copy _local_scalar_dense resize set empty empty_like
     empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like
     new_full scalar_tensor arange eye reflection_pad1d replication_pad1d im2col isnan isinf isneginf isposinf
 """)
+_UNMARKED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 CASTS = _names("_to_copy copy")
 STEPS = _names("""
     lt le gt ge eq ne sign sgn signbit floor ceil round trunc frac floor_divide remainder fmod heaviside
@@ -46,7 +47,8 @@ ABSOLUTE = _names("""
 @cache
 def described(op: Any) -> tuple[str, bool]:
     """An operation's name, the same for its in-place form, and whether it only makes a view."""
-    return op.overloadpacket.__name__.removesuffix("_"), bool(op.is_view) or torch.Tag.inplace_view in op.tags
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return name, bool(op.is_view) or torch.Tag.inplace_view in op.tags or name in _UNMARKED_VIEWS
 
 
 def terms_in_a_sum(name: str, args: Any, result: Any) -> int:
@@ -72,25 +74,33 @@ def entries_pooled(name: str, args: Any, first: Any) -> int:
     return int(first.shape[-1]) if first.ndim else 1
 
 
+def argument_of(op: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """The value of an operation's argument, or its default. None if it has no such argument."""
+    for place, argument in enumerate(op._schema.arguments):
+        if argument.name == name:
+            return args[place] if place < len(args) else kwargs.get(name, argument.default_value)
+    return None
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    """The tensors in nested lists and tuples. This runs for every operation, and is quicker than torch's pytree."""
+    if isinstance(tree, list | tuple):
+        return [tensor for part in tree for tensor in tensors_in(part)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
 def floats_in(tree: Any) -> list[Any]:
-    """The floating tensors among some results or arguments. A complex one counts as its two parts."""
+    """The floating tensors among some results or arguments. A complex one counts as its two parts.
+
+    Those of 8 bits are left out, since a cast to them quantises, and is no rounding.
+    """
     found = [
         leaf
         for leaf in (tree if isinstance(tree, list | tuple) else [tree])
-        if isinstance(leaf, torch.Tensor)
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
     ]
     parts = [torch.view_as_real(leaf) if leaf.is_complex() and not leaf.is_conj() else leaf for leaf in found]
-    return [leaf for leaf in parts if leaf.is_floating_point()]
-
-
-def widened(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        if value.is_complex():
-            return value.to(torch.complex128)
-        return value.double() if value.is_floating_point() else value
-    if isinstance(value, torch.dtype):
-        return torch.float64 if value.is_floating_point else torch.complex128 if value.is_complex else value
-    return type(value)(map(widened, value)) if type(value) in (list, tuple) else value
+    return [leaf for leaf in parts if leaf.is_floating_point() and leaf.itemsize > 1]
 
 
 def accumulating(tensor: Any) -> Any:

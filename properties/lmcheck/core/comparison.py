@@ -11,7 +11,7 @@ from lmcheck.core.describe import telling_apart
 from lmcheck.core.errors import Fault
 from lmcheck.core.precision import MARGIN, Array
 from lmcheck.core.trees import leaves
-from lmcheck.core.verdict import SEVERITY, Verdict
+from lmcheck.core.verdict import SEVERITY, Allowance, Outcome, Verdict, judge, verdict_of
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,23 @@ class Findings(NamedTuple):
     likely: str | None = None
 
 
+class Recheck(NamedTuple):
+    """What a finer dtype showed about a gross gap that rounding could explain. `is_rounding` is None if nothing."""
+
+    is_rounding: bool | None = None
+    words: str = ""
+
+    def note(self, what: str) -> str:
+        return f"rounding hid {what}, so it was checked {self.words}."
+
+
 @dataclass(frozen=True)
 class Comparison:
     """What a law found on one input. `ratio` is the error over what rounding allows.
 
     `note` and `measures` go into the law's result, whatever the verdict. `resolved` says, for each quantity,
-    whether this input showed it to have no gross error. A law is inconclusive if no input does.
+    whether this input showed it to have no gross error. A law is inconclusive if no input does,
+    unless its `recheck` settles it.
     """
 
     verdict: Verdict
@@ -56,6 +67,7 @@ class Comparison:
     note: str | None = None
     measures: dict[str, Any] | None = None
     resolved: Mapping[str, bool] = field(default_factory=dict)
+    recheck: Mapping[str, Callable[[], Recheck]] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of_fault(fault: Fault) -> "Comparison":
@@ -83,6 +95,9 @@ class Measured:
         if isinstance(value, Measured):
             return value
         values = np.asarray(value)
+        values = (
+            values.astype(np.int8) if values.dtype == bool else values
+        )  # NumPy will not subtract booleans.
         return Measured(values, np.broadcast_to(budget, values.shape), np.broadcast_to(offset, values.shape))
 
     @property
@@ -221,20 +236,24 @@ def _judge(error: Array, got: Measured, other: Measured, name: str) -> Compariso
     if not error.size:
         return Comparison("passed")
 
-    def over(error: Array, *allowances: Array) -> Array:
-        return _ratios(error, MARGIN * np.asarray(sum(allowances)))
+    def outcome(error: Array, *allowances: Array) -> Array:
+        rounding, offset = (
+            np.nan_to_num(MARGIN * (a + b), posinf=np.inf) for a, b in (allowances[:2], allowances[2:])
+        )
+        return judge(error, Allowance(rounding, rounding + offset), np.inf)
 
-    ratios = by_blocks(over, error, got.budget, other.budget)
-    if ratios.max() <= 1:
+    outcomes = np.empty(np.broadcast_shapes(error.shape, got.shape, other.shape), np.int8)
+    by_blocks(outcome, error, got.budget, other.budget, got.offset, other.offset, out=outcomes)
+    ratios = by_blocks(lambda error, a, b: _ratios(error, MARGIN * (a + b)), error, got.budget, other.budget)
+    if (verdict := verdict_of(outcomes)) == "passed":
         return Comparison("passed", float(ratios.max()))
-    beyond = by_blocks(over, error, got.budget, other.budget, got.offset, other.offset) > 1
-    verdict: Verdict = "failed" if beyond.any() else "warned"
     if verdict == "failed":
-        ratios[~beyond] = 0
+        ratios[outcomes != Outcome.FAILED] = 0
     at = np.unravel_index(ratios.argmax(), error.shape)
     index, ratio = tuple(map(int, at)), float(ratios[at])
     a, b = telling_apart(*(np.broadcast_to(side.value, error.shape)[at] for side in (got, other)))
-    size = f"      error is {ratio:.2g} times what rounding allows" if np.isfinite(ratio) else ""
+    times = f"{ratio:.2g}" if ratio >= 1.1 else telling_apart(ratio, 1)[0]
+    size = f"      error is {times} times what rounding allows" if np.isfinite(ratio) else ""
     return Comparison(
         verdict, ratio, ((f"at {list(index)}" if index else "value", f"got {a}, {name} {b}{size}"),), index
     )

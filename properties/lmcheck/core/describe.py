@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from lmcheck.core.memory import storage_offset
 from lmcheck.core.precision import Array, is_floating
+from lmcheck.core.trees import branches
 
 _SHOWN = 16
 
@@ -26,16 +28,17 @@ def describe(value: Any) -> str:
             if value.flags.c_contiguous
             else f" with strides {tuple(s // value.itemsize for s in value.strides)}"
         )
-        return _array(value) + strided
-    if isinstance(value, dict):
-        shown = [f"{key}: {describe(item)}" for key, item in list(value.items())[:8]]
-        if len(value) > 8:
-            shown.append(f"… {len(value):,} in all")
-        return "{" + ", ".join(shown) + "}"
+        offset = storage_offset(value)
+        return _array(value) + strided + (f" at storage offset {offset:,}" if offset else "")
     if isinstance(value, list | tuple):
         room = _SHOWN if all(np.isscalar(item) for item in value) else 4
         rest = [f"… {len(value):,} in all"] if len(value) > room else []
         return "[" + ", ".join([*map(describe, value[:room]), *rest]) + "]"
+    if (parts := branches(value)) is not None:
+        shown = [f"{key}: {describe(item)}" for key, item in list(parts.items())[:8]]
+        if len(parts) > 8:
+            shown.append(f"… {len(parts):,} in all")
+        return "{" + ", ".join(shown) + "}"
     return repr(value) if isinstance(value, str) else str(value)
 
 

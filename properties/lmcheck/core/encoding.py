@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lmcheck.core.memory import extent, raw_bytes, rebuild
+from lmcheck.core.memory import MOST_OFFSET, extent, raw_bytes, rebuild, storage_offset
 from lmcheck.core.precision import PRECISIONS, Array
+from lmcheck.core.trees import branches
 
 #: For all the arrays of one case, each counted as the larger of its memory and its entries.
 MAX_ARRAY_BYTES = 128 * 2**20
@@ -29,6 +30,9 @@ class Opaque:
     value: object
     place: int = 0
 
+    #: Keeps `trees` from looking inside.
+    is_leaf = True
+
     def __repr__(self) -> str:
         return getattr(self.value, "__name__", None) or " ".join(repr(self.value).split())[:80]
 
@@ -40,25 +44,26 @@ def is_storable(array: Array) -> bool:
 def encoded(value: Any, compression: int = 6) -> Any:
     if isinstance(value, np.ndarray):
         data = base64.b64encode(zlib.compress(raw_bytes(value).tobytes(), compression)).decode()
-        return {
-            "array": {
-                "dtype": value.dtype.name,
-                "shape": [*value.shape],
-                "strides": [*value.strides],
-                "data": data,
-            }
+        stored = {
+            "dtype": value.dtype.name,
+            "shape": [*value.shape],
+            "strides": [*value.strides],
+            "data": data,
         }
-    if isinstance(value, dict):
-        return {"dict": {key: encoded(item, compression) for key, item in value.items()}}
+        return {"array": stored | ({"offset": offset} if (offset := storage_offset(value)) else {})}
     if isinstance(value, list | tuple):
         return [item if isinstance(item, str) else encoded(item, compression) for item in value]
+    if (parts := branches(value)) is not None:
+        return {"dict": {key: encoded(item, compression) for key, item in parts.items()}}
     if isinstance(value, Opaque):
         return {"constant": value.place}
     if isinstance(value, Fraction):
         return {"fraction": [value.numerator, value.denominator]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, str | int | float | None) else encoded(Opaque(value))
 
 
 class Decoder:
@@ -83,7 +88,7 @@ class Decoder:
             raise ValueError(f"an input has the unknown type {tag!r}")
         return Fraction(*map(int, content)) if tag == "fraction" else float(content)
 
-    def _array(self, dtype: str, shape: list[int], strides: list[int], data: str) -> Array:
+    def _array(self, dtype: str, shape: list[int], strides: list[int], data: str, offset: int = 0) -> Array:
         """Everything is checked before any memory is taken, or any view is laid over it."""
         if dtype not in _DTYPES:
             raise ValueError(f"an array has the unknown dtype {dtype!r}")
@@ -93,6 +98,8 @@ class Decoder:
             raise ValueError(f"an array's shape and strides must be at most {MAX_RANK} whole numbers each")
         if any(stride % itemsize or abs(stride) > MAX_ARRAY_BYTES for stride in strides):
             raise ValueError("an array's strides do not fit its dtype and its data")
+        if type(offset) is not int or not 0 <= offset <= MOST_OFFSET:
+            raise ValueError(f"an array's offset must be a whole number from 0 to {MOST_OFFSET}")
         _, span = extent(shape, strides, itemsize)
         self.room -= max(span, math.prod(max(size, 1) for size in shape) * itemsize)
         if self.room < 0:
@@ -101,4 +108,4 @@ class Decoder:
         memory = unpacker.decompress(base64.b64decode(data, validate=True), span + 1)
         if len(memory) != span or not unpacker.eof:
             raise ValueError("an array's shape and strides do not match its data")
-        return rebuild(np.frombuffer(memory, np.uint8), _DTYPES[dtype], shape, strides)
+        return rebuild(np.frombuffer(memory, np.uint8), _DTYPES[dtype], shape, strides, offset)

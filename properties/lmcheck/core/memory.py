@@ -8,7 +8,10 @@ from numpy.typing import DTypeLike
 
 from lmcheck.core.blocks import in_blocks
 from lmcheck.core.precision import Array, is_floating
+from lmcheck.core.trees import branches, with_branches
 
+#: A larger storage offset is cut to this many entries, keeping its alignment.
+MOST_OFFSET = 2**16
 LAYOUTS = (
     "contiguous",
     "transposed",
@@ -60,12 +63,31 @@ def raw_bytes(array: Array) -> Array:
     return np.lib.stride_tricks.as_strided(lowest.view(np.uint8), (span,), (1,), writeable=False)
 
 
-def rebuild(memory: Array, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int]) -> Array:
-    """A writeable view of a copy of `memory`, with room after it for code that ignores strides to read."""
-    offset, span = extent(shape, strides, dtype.itemsize)
-    buffer = np.zeros(max(span, offset + int(np.prod(shape)) * dtype.itemsize), np.uint8)
-    buffer[:span] = memory
-    return np.ndarray(tuple(shape), dtype, buffer, offset, tuple(strides))
+def rebuild(
+    memory: Array, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int], offset: int = 0
+) -> Array:
+    """A writeable view of a copy of `memory`, with room after it for code that ignores strides to read.
+
+    With an `offset`, that many entries of zero come first.
+    """
+    first, span = extent(shape, strides, dtype.itemsize)
+    start = offset * dtype.itemsize
+    size = start + max(span, first + int(np.prod(shape)) * dtype.itemsize)
+    buffer = (_Storage if offset else np.ndarray)(size, np.uint8)
+    buffer[...] = 0
+    buffer[start : start + span] = memory
+    return np.ndarray(tuple(shape), dtype, buffer, start + first, tuple(strides))
+
+
+def storage_offset(array: Array) -> int:
+    """How many entries come before an array that `rebuild` gave an offset. It is 0 for any other."""
+    if not isinstance(array.base, _Storage):
+        return 0
+    return int(array.ctypes.data - array.base.ctypes.data) // array.itemsize
+
+
+class _Storage(np.ndarray[Any, Any]):
+    """Memory in which a view's place matters, as it does in a torch tensor's storage."""
 
 
 def clone(array: Array) -> Array:
@@ -75,15 +97,12 @@ def clone(array: Array) -> Array:
 
 
 def map_arrays(function: Callable[[Array], Any], tree: Any) -> Any:
-    """Apply `function` to each array in nested lists, tuples and dicts, which are copied."""
+    """Apply `function` to each array in a tree, whose containers are copied."""
     if isinstance(tree, np.ndarray):
         return function(tree)
-    if isinstance(tree, dict):
-        return {key: map_arrays(function, value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        mapped = [map_arrays(function, value) for value in tree]
-        return mapped if isinstance(tree, list) else getattr(tree, "_make", tuple)(mapped)
-    return tree
+    if (parts := branches(tree)) is None:
+        return tree
+    return with_branches(tree, {key: map_arrays(function, part) for key, part in parts.items()})
 
 
 def cast(tree: Any, dtype: DTypeLike) -> Any:
@@ -98,9 +117,9 @@ def entries_in(tree: Any) -> int:
 def arrays_in(tree: Any) -> Iterator[Array]:
     if isinstance(tree, np.ndarray):
         yield tree
-    elif isinstance(tree, dict | list | tuple):
-        for value in tree.values() if isinstance(tree, dict) else tree:
-            yield from arrays_in(value)
+    elif (parts := branches(tree)) is not None:
+        for part in parts.values():
+            yield from arrays_in(part)
 
 
 def identical(a: Array, b: Array) -> bool:

@@ -1,7 +1,39 @@
-"""Answers and arguments as trees: nested tuples, lists and dicts, with arrays at the leaves."""
+"""Answers and arguments as trees: nested tuples, lists, dicts and dataclasses, with arrays at the leaves."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
+
+
+def branches(tree: Any) -> dict[Any, Any] | None:
+    """Return the parts of a container by their keys, or None for a leaf.
+
+    A dataclass is a container if it holds an array. Any other, such as a config, is a leaf.
+    """
+    if isinstance(tree, Mapping):
+        return dict(tree)
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    if hasattr(type(tree), "__dataclass_fields__") and not (
+        hasattr(tree, "shape") or hasattr(tree, "is_leaf")
+    ):
+        parts = {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
+        if any(hasattr(leaf, "shape") for leaf in leaves(parts).values()):
+            return parts
+    return None
+
+
+def with_branches(tree: Any, parts: Mapping[Any, Any]) -> Any:
+    """Return a container like `tree` that holds these parts. A named tuple or a dataclass stays one."""
+    if isinstance(tree, Mapping):
+        return dict(parts)
+    if isinstance(tree, list | tuple):
+        return [*parts.values()] if isinstance(tree, list) else getattr(tree, "_make", tuple)(parts.values())
+    twin = copy.copy(tree)
+    for name, part in parts.items():
+        object.__setattr__(twin, name, part)  # It may be frozen.
+    return twin
 
 
 def leaves(tree: object, path: str = "") -> dict[str, Any]:
@@ -10,23 +42,18 @@ def leaves(tree: object, path: str = "") -> dict[str, Any]:
     >>> leaves((1.5, {"w": 2.5}))
     {'[0]': 1.5, "[1]['w']": 2.5}
     """
-    if isinstance(tree, Mapping):
-        branches = list(tree.items())
-    elif isinstance(tree, list | tuple):
-        branches = list(enumerate(tree))
-    else:
+    if (parts := branches(tree)) is None:
         return {} if tree is None else {path: tree}
-    return {at: leaf for key, branch in branches for at, leaf in leaves(branch, f"{path}[{key!r}]").items()}
+    return {at: leaf for key, part in parts.items() for at, leaf in leaves(part, f"{path}[{key!r}]").items()}
 
 
 def with_leaves(tree: object, new: Mapping[str, object], path: str = "") -> Any:
-    """A copy of the tree in which the leaves at these paths are replaced. A named tuple stays one."""
-    if isinstance(tree, Mapping):
-        return {key: with_leaves(branch, new, f"{path}[{key!r}]") for key, branch in tree.items()}
-    if isinstance(tree, list | tuple):
-        branches = [with_leaves(branch, new, f"{path}[{key}]") for key, branch in enumerate(tree)]
-        return branches if isinstance(tree, list) else getattr(tree, "_make", tuple)(branches)
-    return new.get(path, tree)
+    """A copy of the tree in which the leaves at these paths are replaced."""
+    if (parts := branches(tree)) is None:
+        return new.get(path, tree)
+    return with_branches(
+        tree, {key: with_leaves(part, new, f"{path}[{key!r}]") for key, part in parts.items()}
+    )
 
 
 def map_leaves(function: Callable[[Any], object], tree: object) -> Any:

@@ -21,6 +21,7 @@ class Noise:
     `approximate` stands for a less careful algorithm: it moves the inputs too, and gives functions such as tanh
     the absolute error that hardware's versions have. With `keeps_ties`, equal inputs move alike.
     `row_sums` are those of another run, which the backward pass of a softmax takes in place of its own.
+    With an `order` of indices there is no noise, and ties are broken towards it: largest first if `size` is positive.
     """
 
     seed: int = 0
@@ -29,6 +30,7 @@ class Noise:
     approximate: bool = False
     keeps_ties: bool = False
     row_sums: Sequence[Any] = ()
+    order: Array | None = None
 
 
 @dataclass
@@ -36,16 +38,24 @@ class Trace:
     """What was seen while a reference ran.
 
     `work` counts the entries that it read and wrote, with a charge for each operation. `stepped` says that it
-    compared or selected floats, `flipped` that a nudge changed a selection, and `wrote_infinity` that it had
-    −inf as a constant. `row_sums` holds Σ p·g for the backward pass of each softmax in an approximate run.
+    compared or selected floats, `selected` that it took a maximum or sorted, `has_half` that it computed in half
+    precision, and `wrote_infinity` that it had −inf as a constant. `row_sums` holds Σ p·g for the backward pass
+    of each softmax in an approximate run.
     """
 
     work: int = 0
     stepped: bool = False
-    flipped: bool = False
+    selected: bool = False
+    has_half: bool = False
     wrote_infinity: bool = False
-    dtypes: set[str] = field(default_factory=set)
     row_sums: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class Widening:
+    """Whether all of some code ran in float64. A Triton kernel, for one, computes out of sight."""
+
+    is_complete: bool = False
 
 
 #: What one operation costs besides its entries.
@@ -105,6 +115,10 @@ class Bridge:
     ) -> tuple[Any, Trace]:
         """Run a reference with noise in each operation or, with none, wholly in float64."""
         raise NotImplementedError
+
+    def in_float64(self) -> AbstractContextManager[Widening]:
+        """Surrounds code whose every operation should run in float64."""
+        return nullcontext(Widening())
 
     def dtypes_used(self, action: Callable[[], object]) -> set[str]:
         """The floating dtypes that some code computes in, as far as they can be seen."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmcheck.core.comparison import Measured, agree, distance, outside
+from lmcheck.core.comparison import Measured, agree, distance
 from lmcheck.core.errors import OutOfDomain
 from lmcheck.core.memory import cast, entries_in
 from lmcheck.core.precision import MARGIN, Array, Precision
@@ -73,17 +73,8 @@ class Known:
             path: each.value for path, each in self.gradients.items()
         }
 
-    def against(self, got: Arrays) -> dict[str, Measured]:
+    def against(self, got: Arrays, *, thorough: bool = True) -> dict[str, Measured]:
         return self.outputs | {path: gradient.against(got[path]) for path, gradient in self.gradients.items()}
-
-    def resolves(self, path: str) -> bool | None:
-        gradient = self.gradients[path]
-        value = gradient.value
-        if gradient.up_to_a_constant:
-            value = value - value.mean(gradient.axis, keepdims=True)
-        if (np.abs(value) <= 1e-9 * np.asarray(gradient.budget)).all():
-            return None
-        return bool(outside(1.1 * gradient.value, gradient.against(1.1 * gradient.value)).any())
 
 
 class Derived:

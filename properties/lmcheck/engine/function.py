@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -9,21 +10,33 @@ from typing import Any
 
 import numpy as np
 
-from lmcheck.core.comparison import Comparison, Measured, Witness, about, agree, all_of, worst_ratio
+from lmcheck.core.comparison import Comparison, Witness, about, agree, all_of
 from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, NotDifferentiable, OutOfDomain, Skip, UsageError
-from lmcheck.core.memory import entries_in, identical
-from lmcheck.core.precision import FLOAT32, FLOAT64, MARGIN, Array, Precision, is_floating
+from lmcheck.core.memory import arrays_in, entries_in, identical
+from lmcheck.core.precision import FLOAT32, FLOAT64, MARGIN, Precision, is_floating
 from lmcheck.core.trees import argument_leaves, leaves, with_argument_leaves, with_leaves
 from lmcheck.core.verdict import SEVERITY
 from lmcheck.engine import narrowing, slips
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.bridge import Bridge, Leaves
 from lmcheck.engine.derived import Derived
-from lmcheck.engine.measured import Measuring, ReferenceFails
+from lmcheck.engine.estimate import ReferenceFails
+from lmcheck.engine.judging import Judge
+from lmcheck.engine.measured import Measuring
 from lmcheck.engine.mistakes import Implementation, Mistake
-from lmcheck.engine.oracle import Arrays, Expectation, Oracle, flattened, is_gradient
+from lmcheck.engine.oracle import (
+    PARAMETERS,
+    Arrays,
+    Expectation,
+    Oracle,
+    afterwards,
+    argument_written,
+    flattened,
+    is_gradient,
+)
 from lmcheck.engine.probe import Call
+from lmcheck.engine.rechecks import Run
 from lmcheck.inputs import boundaries
 from lmcheck.inputs.plan import Plan
 from lmcheck.inputs.source import Inputs
@@ -32,6 +45,13 @@ from lmcheck.inputs.specs import Fixed, Floats, Sizes
 _AS_FLOAT32 = (
     "it rounds float64 to float32 inside, so float64 was judged as float32. "
     'Declare computes_in="float32" if that is meant, or dtypes=[...] to insist.'
+)
+_OWN_WEIGHTS = (
+    "it holds weights that are not among its inputs, and the gradients of those parameters were not compared."
+)
+_HOW_A_GRAPH_IS_CUT = (
+    "as by detach(), or by a copy such as load_state_dict makes. "
+    "torch.func.functional_call keeps a weight's gradient"
 )
 
 
@@ -43,7 +63,18 @@ class Function(ArrayProbe):
         if self.kind.budget is not None:
             return Derived(self.subject, self.precision)
         bridge = self.bridge.of(self.subject.reference_array)
-        return Measuring(self.subject, self.precision, bridge, self.differentiable)
+        return Measuring(self.subject, self.precision, bridge, self.differentiable, super().may_change)
+
+    @property
+    def may_change(self) -> Sequence[str]:
+        """A module may change its parameters only if the reference does, as an embedding with `max_norm` does."""
+        writes = self.oracle.habits.writes if isinstance(self.oracle, Measuring) else ()
+        is_written = any(path.startswith(PARAMETERS) for path in writes)
+        return [name for name in super().may_change if name != PARAMETERS or is_written]
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self)
 
     @property
     def budget(self) -> str:
@@ -52,42 +83,64 @@ class Function(ArrayProbe):
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         """The answer, with each array as a `Measured`."""
         arguments = dict(zip(self.kind.inputs, positional, strict=False)) | keywords
-        tree, calls = self._answered(arguments, self.expectation(arguments))
-        return with_leaves(tree, {path: self._measured(call) for path, call in calls.items()})
+        expectation = self.expectation(arguments)
+        tree, found = self._answered(arguments, expectation)
+        calls = self._recorded(arguments, found, expectation)
+        return with_leaves(tree, {path: call.measured for path, call in calls.items()})
 
     def judged(self, arguments: Inputs, oracle: Oracle | None = None) -> Comparison:
         """One call, against the exact answer."""
         expectation = oracle.answer(arguments) if oracle else self.expectation(arguments)
-        comparison = self._compared(self._answered(arguments, expectation)[1])
-        if self.budget == "derived":
-            return comparison
-        return replace(
-            comparison, resolved=self._resolved(expectation, list(expectation.exact), by_size=False)
-        )
+        calls = self._recorded(arguments, self.answers(arguments, expectation), expectation)
+        return self.judge.compared(Run(arguments, expectation, calls), list(calls))
 
     def judged_backward(self, arguments: Inputs, cotangent: Any, oracle: Oracle | None = None) -> Comparison:
         """The gradients of one call, and the outputs that it gives while they are recorded."""
-        cotangents = cotangent if isinstance(cotangent, dict) else {"": cotangent}
+        whole, cotangents = arguments | {"cotangent": cotangent}, _by_path(cotangent)
         expectation = (
             oracle.gradients(arguments, cotangents) if oracle else self.expectation(arguments, cotangents)
         )
         paths = [path for path in expectation.exact if is_gradient(path)]
-        whole = arguments | {"cotangent": cotangent}
-        try:
-            found = self.invoke(
-                whole, partial(self._pulled_back, paths), self._gradient_code(whole, paths[0])
-            )
-        except NotDifferentiable as error:
-            raise Fault(f"it has no gradient, though the reference has: {error}", "gradient") from None
-        found |= {path: np.zeros_like(expectation.exact[path]) for path in paths if found.get(path) is None}
+        found = self.answers(whole, expectation)
         calls = self._recorded(whole, found, expectation)
-        if (forward := self._compared({p: call for p, call in calls.items() if p not in paths})).failed:
+        run = Run(whole, expectation, calls)
+        if (forward := self.judge.compared(run, [path for path in calls if path not in paths])).failed:
             # A wrong answer explains wrong gradients, so they are no evidence.
             self.calls = [call for call in self.calls if call.name not in map(self.name_of, paths)]
             return forward if "" not in calls else about("the answer, before any gradient is taken", forward)
-        comparison = all_of(forward, self._compared({path: calls[path] for path in paths}))
-        cause = "gradient" if comparison.failed else ""
-        return replace(comparison, cause=cause, resolved=self._resolved(expectation, paths, by_size=True))
+        backward = self.judge.compared(run, paths)
+        if backward.failed:
+            return replace(backward, cause="gradient", lines=(*backward.lines, *_cut_off(found, calls)))
+        return replace(all_of(backward, forward), resolved=backward.resolved, recheck=backward.recheck)
+
+    def answers(self, whole: Inputs, expectation: Expectation) -> Leaves:
+        """What the subject gives, by path: its outputs, and its gradients too if `whole` has a cotangent."""
+        if "cotangent" not in whole:
+            return self._answered(whole, expectation)[1]
+        return self._gradients(whole, [path for path in expectation.exact if is_gradient(path)])
+
+    def run(self, whole: Inputs) -> Run:
+        """Call the subject, and put its answers beside the expected ones. They are not recorded."""
+        arguments = {name: value for name, value in whole.items() if name != "cotangent"}
+        expectation = self.expectation(
+            arguments, _by_path(whole["cotangent"]) if "cotangent" in whole else None
+        )
+        return Run(whole, expectation, self.paired(whole, self.answers(whole, expectation), expectation))
+
+    def invoke(self, arguments: Any, through: Any = None, code: str | None = None) -> Any:
+        """A layout that the reference refuses too is left out."""
+        try:
+            return super().invoke(arguments, through, code)
+        except Fault as fault:
+            is_strided = any(not array.flags.c_contiguous for array in arrays_in(arguments))
+            may_be_refused = is_strided and fault.cause.startswith("raised") and not self.is_mutant
+            if (
+                may_be_refused
+                and isinstance(self.oracle, Measuring)
+                and self.oracle.refuses_the_layout(arguments)
+            ):
+                raise OutOfDomain from None
+            raise
 
     def expectation(self, arguments: Inputs, cotangents: Arrays | None = None) -> Expectation:
         """The latest are kept, since a law or a diagnosis often calls the subject again on the same values."""
@@ -125,6 +178,8 @@ class Function(ArrayProbe):
     def name_of(self, path: str) -> str:
         if is_gradient(path):
             return f"the gradient for {path}"
+        if (argument := argument_written(path)) is not None:
+            return f"what the call leaves in {argument}"
         return f"output {path}" if path else "the answer"
 
     def work(self, sizes: Sizes) -> float:
@@ -146,9 +201,12 @@ class Function(ArrayProbe):
         if self.budget == "measured" and self.bridge.has_float64:
             self._require_a_reference_that_works()
         super().prepare()
+        for note in self.subject.memo.get("notes", ()):
+            self.add_note(note)
         undeclared = self.subject.dtypes is None and self.precision is FLOAT64 and not self.kind.is_fixed
         if undeclared and self.rounds_to_float32():
-            self.precision, self.note = FLOAT64.computed_in(FLOAT32), _AS_FLOAT32
+            self.precision = FLOAT64.computed_in(FLOAT32)
+            self.add_note(_AS_FLOAT32)
         vars(self).pop("oracle", None)  # It follows the precision.
 
     def require(self, feature: str) -> None:
@@ -181,7 +239,7 @@ class Function(ArrayProbe):
         """A law on several calls can fail only if one of them is itself wrong, so show the worst one."""
         if comparison.witness is not None or not self.calls:
             return comparison.witness
-        judged = [(agree(self._widened(call), call.expected), call) for call in self.calls]
+        judged = [(agree(call.wide_output, call.expected), call) for call in self.calls]
         worst, call = max(judged, key=lambda pair: (SEVERITY.index(pair[0].verdict), pair[0].ratio))
         assert call.expected is not None
         entry = call.expected[worst.index]
@@ -241,14 +299,47 @@ class Function(ArrayProbe):
         vars(other).update(oracle=self.oracle, expectation=self.expectation, is_mutant=True)
         return other
 
-    def _answered(self, arguments: Inputs, expectation: Expectation) -> tuple[Any, dict[str, Call]]:
-        tree = self.invoke(arguments)
-        if list(expectation.exact) == [""] and self.budget == "derived":
-            return None, self._recorded(arguments, {"": tree}, expectation)
-        return tree, self._recorded(arguments, flattened(tree), expectation)
+    def _answered(self, arguments: Inputs, expectation: Expectation) -> tuple[Any, Leaves]:
+        """The subject's answer, and its outputs by path. What it leaves where the reference writes is among them."""
+        if not isinstance(self.oracle, Measuring):
+            tree = self.invoke(arguments)
+            return (None, {"": tree}) if list(expectation.exact) == [""] else (tree, flattened(tree))
+        writes, left = self.oracle.habits.writes, {}
+
+        def applied(sent: Inputs) -> Any:
+            answer = self.apply(sent)
+            left.update(
+                {afterwards(path): leaf for path, leaf in argument_leaves(sent).items() if path in writes}
+            )
+            return answer
+
+        tree = self.invoke(arguments, applied)
+        return tree, left | flattened(tree)
+
+    def _gradients(self, whole: Inputs, paths: list[str]) -> Leaves:
+        try:
+            found: Leaves = self.invoke(
+                whole, partial(self._pulled_back, paths), self._gradient_code(whole, paths[0])
+            )
+        except NotDifferentiable as error:
+            raise Fault(f"it has no gradient, though the reference has: {error}", "gradient") from None
+        return found
 
     def _recorded(self, arguments: Inputs, found: Leaves, expectation: Expectation) -> dict[str, Call]:
+        calls = self.paired(arguments, found, expectation)
+        self.calls += calls.values()
+        return calls
+
+    def paired(self, arguments: Inputs, found: Leaves, expectation: Expectation) -> dict[str, Call]:
+        """Put each answer `found` beside its expected value. A missing gradient counts as zero."""
         exact, code = expectation.exact, self.code(arguments)
+        others = tuple(self.oracle.habits.other_outputs) if isinstance(self.oracle, Measuring) else ()
+        found = {
+            path: leaf
+            for path, leaf in found.items()
+            if path in exact or not (is_gradient(path) or argument_written(path) or path.startswith(others))
+        }
+        found |= {p: np.zeros_like(exact[p]) for p in exact if is_gradient(p) and found.get(p) is None}
         if found.keys() != exact.keys():
             given, wanted = (_structure([p for p in paths if not is_gradient(p)]) for paths in (found, exact))
             shown = Witness(f"list(leaves({code}))", str([*exact]), arguments, None, helpers=(leaves,))
@@ -261,50 +352,12 @@ class Function(ArrayProbe):
             path: self.numbers(found[path], exact[path].shape, Witness(codes[path], values=arguments))
             for path in exact
         }
-        expected = expectation.against(got)
-        calls = {p: Call(arguments, got[p], expected[p], codes[p], self.name_of(p)) for p in exact}
-        self.calls += calls.values()
-        return calls
+        expected = expectation.against(got, thorough=not self.is_mutant)
+        return {p: Call(arguments, got[p], expected[p], codes[p], self.name_of(p)) for p in exact}
 
     def output_code(self, call: str, path: str) -> str:
-        return call + path
-
-    def _widened(self, call: Call) -> Array:
-        assert call.expected is not None
-        floating = is_floating(call.output) or is_floating(call.expected.value)
-        return call.output.astype(
-            np.result_type(call.expected.value.dtype, np.float64) if floating else np.int64
-        )
-
-    def _measured(self, call: Call) -> Measured:
-        assert call.expected is not None
-        # A law may scale an answer, and its budget with it, past the range of float32.
-        budget, offset = (
-            part.astype(np.promote_types(part.dtype, np.float64), copy=False)
-            for part in (call.expected.budget, call.expected.offset)
-        )
-        return Measured(self._widened(call), budget, offset)
-
-    def _compared(self, calls: dict[str, Call]) -> Comparison:
-        """The first that fails, since a wrong loss explains a wrong gradient; or else the worst."""
-        each = []
-        for path, call in calls.items():
-            assert call.expected is not None
-            # A pass needs no copy of the answer in a wider type.
-            comparison = Comparison("passed", worst_ratio(Measured.of(call.output), call.expected))
-            if comparison.ratio > 1:
-                comparison = agree(self._widened(call), call.expected, "exact")
-            each.append(about(call.name, comparison) if path else comparison)
-        return next((comparison for comparison in each if comparison.failed), all_of(*each))
-
-    def _resolved(self, expectation: Expectation, paths: list[str], *, by_size: bool) -> dict[str, bool]:
-        resolved = {}
-        for path in paths:
-            if (seen := expectation.resolves(path)) is not None:
-                longest = max(expectation.exact[path].shape, default=1) if by_size else 1
-                least = max(size for size in (0, 64, 1024, 16_384) if size < longest)
-                resolved[self.name_of(path) + (f" at sizes over {least:,}" if least else "")] = seen
-        return resolved
+        argument = argument_written(path)
+        return call + path if argument is None else f"({call}, {argument})[1]"
 
     def _pulled_back(self, paths: list[str], sent: Inputs) -> Leaves:
         cotangent = sent["cotangent"]
@@ -313,9 +366,7 @@ class Function(ArrayProbe):
             return flattened(self.apply(sent)) | dict(self.subject.backward(cotangent, **arguments))
         primals = {path: argument_leaves(sent)[path] for path in paths}
         outputs, gradients = self.bridge.pullback(
-            lambda moved: leaves(self.apply(with_argument_leaves(sent, moved))),
-            primals,
-            cotangent if isinstance(cotangent, dict) else {"": cotangent},
+            lambda moved: leaves(self.apply(with_argument_leaves(sent, moved))), primals, _by_path(cotangent)
         )
         return outputs | gradients
 
@@ -338,11 +389,22 @@ class Function(ArrayProbe):
         """A built-in kind's subject may have no backward pass. A user's reference says that there is one."""
         paths = self.differentiable(arguments)
         if self.budget == "measured":
+            with suppress(Fault, NotDifferentiable):  # The law itself reports these.
+                if self.subject.array == "torch" and self._has_gradients(arguments, []):
+                    self.add_note(_OWN_WEIGHTS)
             if not paths:
                 raise Skip("no input is differentiable")
             if not self.oracle.differentiable_outputs(arguments):
                 raise Skip("the reference has no gradients")
             return
+        try:
+            if not self._has_gradients(arguments, paths):
+                raise NotDifferentiable("its answer is detached from its arguments")
+        except NotDifferentiable as error:
+            raise Skip(f"the subject is not differentiable: {error}") from None
+
+    def _has_gradients(self, arguments: Inputs, paths: list[str]) -> bool:
+        """Whether some output has a gradient, when just the arguments at these paths ask for one."""
 
         def outputs_with_gradients(sent: Inputs) -> Leaves:
             primals = {path: argument_leaves(sent)[path] for path in paths}
@@ -350,11 +412,7 @@ class Function(ArrayProbe):
                 lambda moved: leaves(self.apply(with_argument_leaves(sent, moved))), primals, None
             )[0]
 
-        try:
-            if not self.invoke(arguments, outputs_with_gradients):
-                raise NotDifferentiable("its answer is detached from its arguments")
-        except NotDifferentiable as error:
-            raise Skip(f"the subject is not differentiable: {error}") from None
+        return bool(self.invoke(arguments, outputs_with_gradients))
 
     def _require_a_reference_that_works(self) -> None:
         def failure() -> str | None:
@@ -384,6 +442,18 @@ class Function(ArrayProbe):
         if key not in self.subject.memo:
             self.subject.memo[key] = find()
         return self.subject.memo[key]
+
+
+def _by_path(cotangent: Any) -> dict[str, Any]:
+    return cotangent if isinstance(cotangent, dict) else {"": cotangent}
+
+
+def _cut_off(found: Leaves, calls: dict[str, Call]) -> list[tuple[str, str]]:
+    """A line on the first argument that has no gradient at all, where it should have one."""
+    for path, call in calls.items():
+        if found.get(path) is None and call.expected is not None and call.expected.value.any():
+            return [("graph", f"the answer is cut off from {path}, {_HOW_A_GRAPH_IS_CUT}")]
+    return []
 
 
 def _same_values(a: Leaves, b: Leaves) -> bool:

@@ -10,18 +10,20 @@ from lmcheck.inputs.source import Inputs
 
 #: Arrays by their paths. Those of outputs are empty or start with a bracket; those of gradients, with a name.
 Arrays = Mapping[str, Array]
+#: The arguments that hold the weights of two modules. The buffers include what the reference has frozen.
+PARAMETERS, BUFFERS = "parameters", "buffers"
+_AFTERWARDS = "[afterwards "
 
 
 class Expectation(Protocol):
     @property
     def exact(self) -> Arrays: ...
 
-    def against(self, got: Arrays) -> dict[str, Measured]:
-        """The exact values with their budgets, which may take more work where the answer is in doubt."""
-        ...
+    def against(self, got: Arrays, *, thorough: bool = True) -> dict[str, Measured]:
+        """The exact values with their budgets, which may take more work where the answer is in doubt.
 
-    def resolves(self, path: str) -> bool | None:
-        """Whether an error of 10% in this array would fail. None if the array is all zeros."""
+        Unless it is `thorough`, it makes no run that depends on the answer.
+        """
         ...
 
 
@@ -47,6 +49,21 @@ class ByPath(dict[str, Array]):
 
 def flattened(answer: object) -> dict[str, Any]:
     return dict(answer) if isinstance(answer, ByPath) else leaves(answer)
+
+
+def afterwards(path: str) -> str:
+    """The path of what a call leaves in an argument, which counts as one more output."""
+    return f"{_AFTERWARDS}{path}]"
+
+
+def argument_written(path: str) -> str | None:
+    """The inverse of `afterwards`, or None for any other path."""
+    return path[len(_AFTERWARDS) : -1] if path.startswith(_AFTERWARDS) else None
+
+
+def is_array(leaf: object) -> bool:
+    """Whether a leaf of an answer can be compared, unlike a cache or a string."""
+    return isinstance(leaf, int | float) or (hasattr(leaf, "shape") and hasattr(leaf, "dtype"))
 
 
 def is_gradient(path: str) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 
 from lmcheck.core.comparison import Comparison, Measured, Witness, distance
 from lmcheck.core.encoding import Opaque
-from lmcheck.core.errors import Fault, LeftOut, NotDifferentiable, Skip, UsageError, located, one_line
+from lmcheck.core.errors import Fault, Lacks, LeftOut, NotDifferentiable, UsageError, located, one_line
 from lmcheck.core.memory import identical, map_arrays
 from lmcheck.core.precision import MARGIN, Array, Precision, is_floating
+from lmcheck.core.trees import branches, leaves, map_leaves
 from lmcheck.engine.bridge import Bridge
 from lmcheck.engine.kind import signature_of
 from lmcheck.engine.mistakes import Implementation, Mistake
@@ -32,6 +33,24 @@ class Call:
     expected: Measured | None = None
     code: str = ""
     name: str = ""
+
+    @property
+    def wide_output(self) -> Array:
+        """The answer in a dtype that holds both it and the exact one."""
+        assert self.expected is not None
+        if is_floating(self.output) or is_floating(self.expected.value):
+            return self.output.astype(np.result_type(self.expected.value.dtype, np.float64))
+        return self.output.astype(np.int64)
+
+    @property
+    def measured(self) -> Measured:
+        """The answer with its budget. A law may scale both past the range of float32."""
+        assert self.expected is not None
+        budget, offset = (
+            part.astype(np.promote_types(part.dtype, np.float64), copy=False)
+            for part in (self.expected.budget, self.expected.offset)
+        )
+        return Measured(self.wide_output, budget, offset)
 
 
 class Probe:
@@ -71,6 +90,11 @@ class Probe:
     def may_change(self) -> Sequence[str]:
         return self.kind.may_change
 
+    def add_note(self, note: str) -> None:
+        """Tell the reader of the report something, once."""
+        if note not in (self.note or ""):
+            self.note = f"{self.note} Also, {note}" if self.note else note
+
     def annotations(self, inputs: Mapping[str, Any]) -> list[tuple[str, str]]:
         """Further lines that help a reader with a failing input."""
         return []
@@ -84,7 +108,7 @@ class Probe:
     def require(self, feature: str) -> None:
         """Raise Skip unless the subject has an option that a law needs."""
         if feature not in self.subject.keywords or feature in self.subject.built_in:
-            raise Skip(f"the subject takes no `{feature}`; name it in the signature, or in options=[...]")
+            raise Lacks(f"the subject takes no `{feature}`; name it in the signature, or in options=[...]")
 
     def redeclared(self, **declared: Any) -> Self:
         merged = {**self.subject.declared, **declared}
@@ -228,16 +252,20 @@ class Probe:
             ) from error
 
     def _unchanged(self, original: Any, sent: Any) -> bool:
-        if isinstance(original, np.ndarray):
-            after = self.bridge.receive(sent)
-            return identical(original, after if is_floating(original) else after.astype(original.dtype))
-        if isinstance(original, dict):
-            return original.keys() == sent.keys() and all(
-                self._unchanged(original[k], sent[k]) for k in original
+        if isinstance(original, Opaque):
+            return self._unchanged(original.value, sent) if _holds_arrays(original.value) else True
+        if _is_array(original):
+            bridge = self.bridge.of("torch") if hasattr(original, "detach") else self.bridge
+            before, after = bridge.receive(original), bridge.receive(sent)
+            return identical(before, after if is_floating(before) else after.astype(before.dtype))
+        if (parts := branches(original)) is not None and not all(
+            isinstance(part, str) for part in parts.values()
+        ):
+            left = branches(sent) or {}
+            return parts.keys() == left.keys() and all(
+                self._unchanged(parts[key], left[key]) for key in parts
             )
-        if isinstance(original, list | tuple) and not all(isinstance(item, str) for item in original):
-            return len(original) == len(sent) and all(map(self._unchanged, original, sent))
-        return isinstance(original, Opaque) or original is sent or bool(original == sent)
+        return original is sent or bool(original == sent)
 
 
 def send(bridge: Bridge, arguments: Mapping[str, Any]) -> Inputs:
@@ -252,4 +280,14 @@ def _constant(bridge: Bridge, value: Any) -> Any:
     """A constant array is copied too, so that no call can spoil it for the next."""
     if hasattr(value, "detach"):
         return value.detach().clone() if bridge.differentiates else value.detach().cpu().numpy().copy()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return map_leaves(partial(_constant, bridge), value) if _holds_arrays(value) else value
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "detach")
+
+
+def _holds_arrays(value: object) -> bool:
+    return any(map(_is_array, leaves(value).values()))

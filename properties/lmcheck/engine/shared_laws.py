@@ -1,7 +1,8 @@
 """The laws that follow from a kind's traits, and a user's own laws."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -13,13 +14,14 @@ from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, OutOfDomain, UsageError, located
 from lmcheck.core.memory import LAYOUTS, entries_in, identical, map_arrays
 from lmcheck.core.precision import Array, is_floating, precision_like
-from lmcheck.core.trees import leaves
+from lmcheck.core.trees import leaves, map_leaves
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.derived import Derived
 from lmcheck.engine.function import Function
 from lmcheck.engine.gradient_inputs import gradient_calls, small
 from lmcheck.engine.kind import Kind, Law
 from lmcheck.engine.law import Statement, law_of
+from lmcheck.engine.oracle import is_array
 from lmcheck.engine.sources import calls, every_setting, light, thorough
 from lmcheck.inputs.plan import Plan
 from lmcheck.inputs.source import Given, Inputs, Source
@@ -80,8 +82,20 @@ def matches_exact(f: Function, /, **call: Any) -> Comparison:
 @_shared(_is_derived, calls())
 def arguments_unchanged(f: Any, /, **call: Any) -> Comparison:
     """A call leaves its arguments as they were."""
-    f(**call)  # The probe compares the arguments after every call, under every law.
+    with _answering():
+        f(**call)  # The probe compares the arguments after every call, under every law.
     return Comparison("passed")
+
+
+@contextmanager
+def _answering() -> Iterator[None]:
+    """Leave out an input on which the subject raises or gives a wrong shape. `matches_reference` reports that."""
+    try:
+        yield
+    except Fault as fault:
+        if fault.cause == "changed":
+            raise
+        raise OutOfDomain from None
 
 
 def _with_another(probe: ArrayProbe, plan: Plan, call: Inputs) -> Inputs:
@@ -94,11 +108,14 @@ def repeatable(f: Function, call: Inputs, another: Inputs) -> Comparison:
     """A call is not affected by an earlier one, and does not disturb an earlier answer."""
 
     def copied(answer: object) -> list[Array]:
-        return [np.array(f.bridge.receive(leaf)) for leaf in leaves(answer).values()]
+        return [np.array(f.bridge.receive(leaf)) for leaf in leaves(answer).values() if is_array(leaf)]
 
-    first, kept = f(**call), f.invoke(call)
+    with _answering():
+        first = f(**call)
+    kept = f.invoke(call)
     before = copied(kept)
-    f(**another)
+    with _answering():
+        f(**another)
     steps = (
         f"answer = {f.code(call)}",
         "before = flat(answer).copy()",
@@ -112,8 +129,13 @@ def repeatable(f: Function, call: Inputs, another: Inputs) -> Comparison:
             "a later call overwrote an earlier answer",
             overwritten,
         ),
-        agree(f(**call), first, "at first"),
+        agree(_arrays(f(**call)), _arrays(first), "at first"),
     )
+
+
+def _arrays(answer: object) -> object:
+    """An answer without the parts that cannot be compared, such as a cache."""
+    return map_leaves(lambda leaf: leaf if isinstance(leaf, Measured) else None, answer)
 
 
 def _strided(probe: ArrayProbe, arrays: Sequence[str]) -> Iterable[Plan]:

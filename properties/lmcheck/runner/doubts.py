@@ -19,5 +19,10 @@ def unsettled(search: Search, settings: Settings) -> str | None:
             "Bound the inputs, as with Floats(low=, high=), or declare `sizes`"
         )
     if settings.boundaries and (hidden := [what for what, seen in search.resolved.items() if not seen]):
-        return f"rounding would hide an error of 10%, in {' and in '.join(hidden[:3])}. Check it in a finer dtype too"
+        if shown := [search.doubts[what] for what in hidden if what in search.doubts]:
+            return shown[0]
+        return (
+            f"on every input, {' and '.join(hidden[:3])} was off by over 10%, which rounding could explain. "
+            "That leaves too little to see a fault by"
+        )
     return None

@@ -8,16 +8,17 @@ from typing import Any
 
 import hypothesis
 
-from lmcheck.core.comparison import Comparison
+from lmcheck.core.comparison import Comparison, Recheck
 from lmcheck.core.errors import Fault, LeftOut, OutOfDomain
 from lmcheck.core.verdict import SEVERITY
+from lmcheck.engine.estimate import ReferenceFails
 from lmcheck.engine.kind import Law
-from lmcheck.engine.measured import ReferenceFails
 from lmcheck.engine.probe import Call, Probe
 from lmcheck.inputs.source import Inputs, Need, Source
 from lmcheck.runner.passes import Passes
 from lmcheck.runner.tasks import Settings
 
+_RECHECKS = 3
 _SHRINKS, _COSTLY_SHRINKS = 200, 40
 #: In a subject's memo: the first law that it passed, with the probe and the inputs.
 FIRST_PASS = "first pass"
@@ -52,7 +53,8 @@ class Search:
     """`worst` is the first trial with the worst verdict. `announce` hears each input before it is tried.
 
     `left_out` counts the inputs that `accepts` turned away, and `unanswered` holds the reference's reason for each
-    that it could not answer. `resolved` says of each quantity whether any input would have shown an error of 10%.
+    that it could not answer. `resolved` says of each quantity whether any input showed it to have no gross error.
+    `doubts` says what a finer dtype showed against one that none did.
     """
 
     law: Law
@@ -66,6 +68,8 @@ class Search:
     worst: Trial | None = None
     unanswered: list[str] = field(default_factory=list)
     resolved: dict[str, bool] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
+    _rechecks: dict[str, list[Callable[[], Recheck]]] = field(default_factory=dict)
 
     def run(self, settings: Settings) -> None:
         for description in self.source.boundaries if settings.boundaries else ():
@@ -74,6 +78,8 @@ class Search:
         if self.source.strategy is not None:
             seed = zlib.crc32(f"{settings.seed} {self.law.id} {self.probe.dtype}".encode())
             self._draw(seed, settings.max_examples)
+        if settings.boundaries and not (self.worst and self.worst.comparison.failed):
+            self._settle()
 
     def attempt(
         self, description: Any, probe: Probe | None = None, source: Source | None = None
@@ -121,6 +127,18 @@ class Search:
                     return replace(part, needs=[need for need in trial.needs if need not in sizes])
         return trial
 
+    def _settle(self) -> None:
+        """Recheck in a finer dtype each quantity that no input resolved."""
+        for what, rechecks in self._rechecks.items():
+            for found in (recheck() for recheck in rechecks):
+                if found.is_rounding:
+                    self.resolved[what] = True
+                    self.probe.add_note(found.note(what))
+                    break
+                if found.words:
+                    self.doubts[what] = found.words
+        self._rechecks.clear()
+
     def _try(self, description: Any, probe: Probe, source: Source) -> Trial:
         inputs = source.build(description)
         self.announce(inputs)
@@ -137,6 +155,10 @@ class Search:
         self.examples += 1
         for what, seen in trial.comparison.resolved.items():
             self.resolved[what] = seen or self.resolved.get(what, False)
+            if self.resolved[what]:
+                self._rechecks.pop(what, None)
+            elif what in trial.comparison.recheck and len(self._rechecks.setdefault(what, [])) < _RECHECKS:
+                self._rechecks[what].append(trial.comparison.recheck[what])
         if trial.comparison.verdict == "passed" and self.law.has_subject and not self.law.statistical:
             self.probe.subject.memo.setdefault(FIRST_PASS, (self.law, self.probe, trial.inputs))
             self.passes.add(trial.inputs, trial.comparison.ratio)

@@ -1,0 +1,94 @@
+"""Calling a private copy of a torch module with given weights."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from lmcheck.adapters.torch_modules import restoring
+from lmcheck.core.trees import leaves
+from lmcheck.engine.oracle import BUFFERS, PARAMETERS
+
+
+class ModuleCall:
+    """A module as a function. `sources` names the given weight for each of its own; the rest it keeps.
+
+    If it has sources, its last two arguments are the parameters and the buffers. With `cast`, the weights that it
+    keeps take the dtype of the arguments. One that `forgets` starts each call afresh, with no table cached.
+    """
+
+    def __init__(self, module: Any, sources: Mapping[str, str] | None, *, cast: bool, forgets: bool) -> None:
+        self._sources, self._cast, self._forgets = sources, cast, forgets
+        self._own = _copied(module)
+        self._twins = list(zip(module.modules(), self._own.modules(), strict=True))
+        self._slots = [
+            (f"{prefix}.{name}".removeprefix("."), table, name, tensor)
+            for prefix, part in self._own.named_modules(remove_duplicate=False)
+            for table in (part._parameters, part._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        given: dict[str, Any] = {}
+        if self._sources is not None:
+            shared = (keywords.pop(PARAMETERS), keywords.pop(BUFFERS)) if keywords else arguments[-2:]
+            given, arguments = shared[0] | shared[1], arguments[:-2]
+        # The weights stay in place after the call, since a checkpoint runs its part again in the backward pass.
+        installed = self._install(given, [given, arguments, keywords])
+        with ExitStack() as stack:
+            if self._forgets:
+                stack.enter_context(restoring(self._own.modules()))
+            stack.enter_context(self._standing_in())
+            answer = self._own(*arguments, **keywords)
+            for table, name, tensor in installed:
+                # A running mean may be assigned anew, rather than written in place.
+                if torch.is_tensor(new := table[name]) and new is not tensor and new.shape == tensor.shape:
+                    tensor.detach().copy_(new.detach())
+        return answer
+
+    def _install(self, given: Mapping[str, Any], arguments: Any) -> list[tuple[Any, str, Any]]:
+        """Put a tensor in each slot of the copy, and return the slots whose tensors were given as buffers."""
+        found = [leaf for leaf in leaves(arguments).values() if torch.is_tensor(leaf)]
+        dtype = next((tensor.dtype for tensor in found if tensor.is_floating_point()), None)
+        kept: dict[int, Any] = {}
+        installed = []
+        for key, table, name, own in self._slots:
+            if (source := (self._sources or {}).get(plain_key(key))) is not None:
+                # A weight that this module has frozen gets no gradient.
+                table[name] = given[source] if own.requires_grad else given[source].detach()
+                installed += [] if own.requires_grad else [(table, name, table[name])]
+                continue
+            if id(own) not in kept:
+                is_cast = self._cast and dtype is not None and own.is_floating_point()
+                device = found[0].device if found else own.device
+                kept[id(own)] = own.detach().to(device, dtype if is_cast else own.dtype, copy=True)
+            table[name] = kept[id(own)]
+        return installed
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """Let the original modules appear as their copies, for a patched forward or a hook that refers to them."""
+        before = [vars(original) for original, _ in self._twins]
+        try:
+            for original, twin in self._twins:
+                object.__setattr__(original, "__dict__", vars(twin))
+            yield
+        finally:
+            for (original, _), attributes in zip(self._twins, before, strict=True):
+                object.__setattr__(original, "__dict__", attributes)
+
+
+def plain_key(key: str) -> str:
+    """torch.compile puts a level of its own into each key."""
+    return key.replace("_orig_mod.", "")
+
+
+def _copied(module: Any) -> Any:
+    """deepcopy refuses a tensor that has a graph, such as the last auxiliary loss, so those are detached."""
+    held = [
+        leaf for part in module.modules() for leaf in leaves(vars(part)).values() if torch.is_tensor(leaf)
+    ]
+    return copy.deepcopy(module, {id(each): each.detach().clone() for each in held if not each.is_leaf})
