@@ -55,7 +55,9 @@ WIDE = """
 def test_a_fault_that_spreads_is_a_new_finding(cli, write, fault):
     write("ops.py", WIDE.format(width=1000, fault=fault))
     assert statuses(cli(*RUN, "--update-baseline")) == (0, ["expected"])
-    assert statuses(cli(*RUN, "--seed", "5")) == (0, ["expected"])
+    known = cli(*RUN, "--seed", "5")
+    assert statuses(known) == (0, ["expected"])
+    assert "only the baseline's inputs are tried" in known.report["remarks"][0]
     write("ops.py", WIDE.format(width=2, fault=fault))
     assert statuses(cli(*RUN)) == (1, ["failed"])
 

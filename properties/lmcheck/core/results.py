@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
 Status = Literal["passed", "warned", "failed", "expected", "skipped", "inconclusive", "error"]
@@ -51,7 +51,7 @@ class Result:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """Undo `dataclasses.asdict` and a trip through JSON."""
-        return cls(**fields | {"details": tuple(map(tuple, fields["details"]))})
+        return replace(cls(**fields), details=tuple(map(tuple, fields["details"])))
 
     @property
     def title(self) -> str:

@@ -98,6 +98,10 @@ def not_checked(report: Report) -> Iterator[str]:
         lines.setdefault((what, where, reason), []).append(subject or "theory")
     for (what, where, reason), subjects in lines.items():
         yield f"{what} of {_some(subjects)}{where}: {reason.rstrip('.')}."
+    # An entry for a failure stands in for the search. One for an inconclusive law, which has a status, does not.
+    if known := [r for r in report.results if r.status == "expected" and "status" not in (r.evidence or {})]:
+        laws = list(dict.fromkeys(r.law for r in known))
+        yield f"new faults under {_some(laws)}: for a known failure, only the baseline's inputs are tried."
     if lacking:
         yield _lacking(lacking)
 
@@ -132,9 +136,7 @@ def remarks(report: Report) -> Iterator[str]:
         count = sum(r.left_out for r in results if r.subject == subject)
         yield f"{subject}: `accepts` left out {count:,} inputs."
     yield from (f"{r.title}: the baseline is stale, since it now passes." for r in results if r.stale)
-    for subject in report.unchecked:
-        reason = next(r.message for r in results if (r.subject or "theory") == subject)
-        yield f"Nothing was checked on {subject}: {reason}"
+    yield from (f"Nothing was checked on {subject}." for subject in report.unchecked)
     if report.interrupted:
         yield "Interrupted: these are the results so far."
 

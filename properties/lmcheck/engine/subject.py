@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lmcheck.core.errors import UsageError, unknown
@@ -62,6 +62,12 @@ class Subject:
     @property
     def reference_array(self) -> str:
         return str(self.declared.get("reference_array") or self.kind.reference_array or self.array)
+
+    def redeclared(self, declared: Mapping[str, Any]) -> "Subject":
+        """Return the subject with more declarations. One that is None is taken back."""
+        merged = {**self.declared, **declared}
+        kept = {name: value for name, value in merged.items() if value is not None or name not in declared}
+        return replace(self, declared=kept)
 
 
 def declare(function: Any, kind: Kind, given: Mapping[str, Any]) -> Subject:

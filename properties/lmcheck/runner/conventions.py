@@ -1,66 +1,373 @@
-"""Finding the declarations under which a subject that failed is right."""
+"""Looking behind a failure: the declarations that a subject needs, and what is still wrong under them."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, combinations, islice
+from typing import Any, NamedTuple
 
-from lmcheck.core.errors import Fault, Skip
+import numpy as np
+
+from lmcheck.core.errors import Fault, OutOfDomain, Skip, UsageError
+from lmcheck.core.memory import entries_in
 from lmcheck.core.precision import FLOAT64
+from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.function import Function
+from lmcheck.engine.kind import Law
+from lmcheck.engine.shared_laws import laws_of
 from lmcheck.engine.subject import Subject
+from lmcheck.inputs import domain
+from lmcheck.inputs.plan import Plan
+from lmcheck.runner.diagnosis import diagnose
+from lmcheck.runner.fitting import suspects_for
+from lmcheck.runner.refusals import Refusal, is_refusal, message_of, numbers_in, takes
 from lmcheck.runner.search import Search, Trial
+from lmcheck.runner.tasks import Settings, dtypes_for
 
-#: Whether a subject passes its whole check.
-Passes = Callable[[Subject], bool]
+Declared = dict[str, Any]
+#: Prepares the search of a law on a subject, in a dtype. It may raise Skip or Fault.
+Begin = Callable[[Subject, Law, str | None], Search]
 
-
-def other_convention(search: Search, failure: Trial, passes: Passes) -> str | None:
-    """Another convention under which the failing input is still asked, and it and the whole check pass."""
-    probe, law = search.probe, search.law
-    for name, value, changes in _conventions(search, failure):
-        other = probe.redeclared(**changes)
-        try:
-            other.prepare()
-            for feature in law.needs:
-                other.require(feature)
-        except (Fault, Skip):
-            continue
-        again = search.attempt(failure.description, other, law.given(other))
-        if again is None or again.comparison.failed:
-            continue
-        key = ("cures", name, repr(value))
-        if key not in probe.subject.memo:
-            probe.subject.memo[key] = passes(other.subject)
-        if probe.subject.memo[key]:
-            stated = f"no {name} declared" if value is None else f"{name}={value!r}"
-            return f"it follows another convention: it passes with {stated}, so declare that if it is meant"
-    return None
+_MOST_STEPS, _MOST_AT_ONCE, _MOST_CANDIDATES, _MOST_DIAGNOSES = 10, 3, 100, 6
+_SAMPLE, _SMALL_ENTRIES, _SMALL_SIZES = 16, 5000, 20_000
+#: A convention that leaves a fault behind must bring the answers this many times closer.
+_CLOSER = 30
+#: Half precision may not tell two conventions apart, and float64 is slow.
+_DTYPES = (None, "float32", "float64", "float16", "bfloat16")
+_WRONG_VALUE = ("", "gradient")
 
 
-def _conventions(search: Search, failure: Trial) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    probe = search.probe
-    subject, kind = probe.subject, probe.kind
-    if failure.comparison.cause == "changed" and kind.tensors:
-        for name in [*kind.inputs, "cotangent"]:
-            changed = [*subject.domain.mutates, name]
-            yield "mutates", changed, {"mutates": changed}
-    if failure.comparison.cause.startswith("raised") and "layout" in kind.declarations:
-        layouts = kind.declarations["layout"].alternatives
-        yield from (("layout", value, {"layout": value}) for value in layouts)
-    if failure.comparison.cause not in ("", "gradient", "shape"):
-        return
-    for name, rule in kind.declarations.items():
-        for value in () if rule.narrows else rule.alternatives:
-            # With no smoothing declared, only laws that every smoothing obeys are run.
-            only_loosens = name in search.law.needs and value is None
-            if value != subject.conventions[name] and not only_loosens:
-                yield name, value, {name: value} | ({rule.excludes: None} if rule.excludes else {})
-    for name, default in kind.options.items():
-        if name not in subject.keywords and isinstance(default, bool | str):
-            yield from ((name, value, {name: value}) for value in kind.inputs[name][1:])
-    if (
-        isinstance(probe, Function)
-        and probe.precision is FLOAT64
-        and kind.tensors
-        and probe.rounds_to_float32()
-    ):
-        yield "computes_in", "float32", {"computes_in": "float32"}
+class Outcome(NamedTuple):
+    """A law's search under more declarations than the subject has, and the failure that remains."""
+
+    declared: Declared
+    search: Search
+    failure: Trial | None
+
+
+@dataclass
+class Conventions:
+    """Finds what a subject should declare. Each law starts from what the first one needs, so all workers agree."""
+
+    subject: Subject
+    settings: Settings
+    begin: Begin
+
+    def behind(self, search: Search, failure: Trial) -> Outcome | None:
+        """Return the law's outcome under the declarations that this failure calls for. None if it stands as it is."""
+        found = Outcome({}, search, failure)
+        of_a_call = is_refusal(failure) or failure.comparison.cause == "changed"
+        if not (isinstance(search.probe, ArrayProbe) and of_a_call) and not any(self._changes(found)):
+            return None
+        if self._is_first(search):
+            found = self._settled(found)
+            self.subject.memo[self._key] = found.declared, found.failure is None
+        else:
+            declared, is_right = self._of_the_first_law()
+            try:
+                found = self._run(search, declared) if declared else found
+            except Skip:  # The law does not apply under them, so its failure says nothing of them.
+                return None
+            found = self._settled(found, failure.description, is_right=is_right)
+        return None if found.failure is failure else found._replace(declared=self._in_order(found.declared))
+
+    def _of_the_first_law(self) -> tuple[Declared, bool]:
+        """Return what the kind's first law needs declared, and whether it then finds no fault."""
+        if self._key not in self.subject.memo:
+            self.subject.memo[self._key] = {}, True
+            for dtype in self._dtypes:
+                with suppress(Skip):
+                    found = self._settled(self._run(self.begin(self.subject, self._first_law, dtype), {}))
+                    self.subject.memo[self._key] = found.declared, found.failure is None
+                    break
+        known: tuple[Declared, bool] = self.subject.memo[self._key]
+        return known
+
+    def insisting(self, dtype: str | None) -> Subject | None:
+        """Return the subject with its dtypes declared, if it seems to refuse them all but only refuses some inputs."""
+        subject, dtypes = self.subject, self._dtypes
+        if (key := ("insisting", *dtypes)) not in subject.memo:
+            is_refused = not any(self._accepts(subject, each) for each in dtypes)
+            subject.memo[key] = replace(subject, dtypes=tuple(map(str, dtypes))) if is_refused else None
+        insisting: Subject | None = subject.memo[key]
+        if insisting is None:
+            return None
+        if needed := replace(self, subject=insisting)._of_the_first_law()[0]:
+            return insisting if self._accepts(subject.redeclared(needed), dtype) else None
+        if (key := ("answers", dtype)) not in subject.memo:
+            search = self.begin(insisting, self._first_law, dtype)
+            answers = {takes(search, plan) for plan in filter(_is_small, search.source.boundaries)}
+            subject.memo[key] = {True, False} <= answers
+        return insisting if subject.memo[key] else None
+
+    def note_pass(self, search: Search) -> None:
+        """Keep a later failure from running the first law again."""
+        if self._is_first(search):
+            self.subject.memo[self._key] = {}, True
+
+    @property
+    def _key(self) -> tuple[str, str]:
+        return "conventions", repr(self.settings)
+
+    @property
+    def _first_law(self) -> Law:
+        return laws_of(self.subject.kind)[0]
+
+    @property
+    def _dtypes(self) -> list[str | None]:
+        return sorted(dtypes_for(self.subject, self.settings), key=_DTYPES.index)
+
+    def _accepts(self, subject: Subject, dtype: str | None) -> bool:
+        with suppress(Skip, Fault):
+            self.begin(subject, self._first_law, dtype)
+            return True
+        return False
+
+    def _is_first(self, search: Search) -> bool:
+        return search.law.id == self._first_law.id and [search.probe.dtype] == self._dtypes[:1]
+
+    def _under(self, search: Search, declared: Declared) -> Search:
+        """Return the same law's search under other declarations. Its subject is kept, with all that it learns."""
+        key, memo = ("under", repr(declared)), self.subject.memo
+        if key not in memo:
+            memo[key] = self.subject.redeclared(declared) if declared else self.subject
+        return self.begin(memo[key], search.law, search.probe.dtype)
+
+    def _run(self, like: Search, declared: Declared) -> Outcome:
+        search = self._under(like, declared)
+        search.run(self.settings)
+        worst = search.worst
+        return Outcome(declared, search, worst if worst and worst.comparison.failed else None)
+
+    def _settled(self, found: Outcome, suspect: Any = None, *, is_right: bool = True) -> Outcome:
+        """Add declarations while they help. Unless the first law `is_right`, its fault explains wrong answers.
+
+        `suspect` is an input that failed before `found` had its declarations.
+        """
+        before: dict[str, Outcome] = {}
+        for _ in range(_MOST_STEPS):
+            if (failure := found.failure) is None or failure.description is None:
+                break
+            if failure.comparison.cause == "changed":
+                better = self._for_a_write(found, failure)
+            elif not is_right:
+                break
+            elif is_refusal(failure):
+                before.setdefault(message_of(failure)[1], found)
+                better = self._for_a_refusal(found, failure)
+            else:
+                better = self._for_a_wrong_answer(found, failure) or self._for_a_later_refusal(found)
+            if better is None:
+                break
+            found = better
+        if found.failure and is_refusal(found.failure):
+            # If the same line still raises, then it is a fault, and the rules only fitted it by chance.
+            found = before.get(message_of(found.failure)[1], found)
+        return found if found.failure else self._hidden(found, suspect) or found
+
+    def _for_a_write(self, found: Outcome, failure: Trial) -> Outcome | None:
+        probe = found.search.probe
+        if not isinstance(probe, ArrayProbe):
+            return None
+        for name in [*probe.kind.inputs, "cotangent"]:
+            declared = found.declared | {"mutates": [*probe.domain.mutates, name]}
+            again = self._under(found.search, declared).attempt(failure.description)
+            if again is not None and again.comparison.lines != failure.comparison.lines:
+                return self._run(found.search, declared)
+        return None
+
+    def _for_a_refusal(self, found: Outcome, failure: Trial) -> Outcome | None:
+        search, plan = found.search, failure.description
+        if not (isinstance(search.probe, ArrayProbe) and isinstance(plan, Plan)):
+            return None
+        if plan.layouts and not is_refusal(search.attempt(replace(plan, layouts={}))):
+            return self._run(search, found.declared | {"contiguous": True})
+        if search.law.id != self._first_law.id:
+            return None
+        refusal = Refusal(search, failure)
+        change = self._other_layout(found, refusal) or refusal.declaration() or self._limit(found, failure)
+        return self._run(search, found.declared | change) if change else None
+
+    def _for_a_later_refusal(self, found: Outcome) -> Outcome | None:
+        """A fault ends the search, so the inputs after it are only called, to complete the declarations."""
+        search = found.search
+        if found.declared and isinstance(search.probe, ArrayProbe):
+            refused = next((plan for plan in search.source.boundaries if takes(search, plan) is False), None)
+            if refused is not None and (trial := search.attempt(refused)) is not None:
+                return self._for_a_refusal(found, trial)
+        return None
+
+    def _other_layout(self, found: Outcome, refusal: Refusal) -> Declared:
+        """Return the order of axes under which the function is right on a shape that it takes, or stops raising."""
+        for change in filter(lambda change: "layout" in change, self._candidates(found)):
+            other, anchor = self._under(found.search, found.declared | change), refusal.anchor
+            usual = refusal.space.fit(Plan())
+            is_closer = anchor and _is_closer(_attempt(other, anchor), found.search.attempt(anchor))
+            if is_closer or (takes(other, usual) and not takes(found.search, usual)):
+                return {"layout": change["layout"]}
+        return {}
+
+    def _limit(self, found: Outcome, failure: Trial) -> Declared:
+        """Return a lower limit of the kind's own, such as `max_position` for a table of that length."""
+        limits = sorted({*numbers_in(failure), *(2**power for power in range(4, 18))}, reverse=True)
+        for name, usual in found.search.probe.subject.conventions.items():
+            is_a_limit = self.subject.kind.declarations[name].narrows and isinstance(usual, int)
+            for limit in (limit for limit in limits if is_a_limit and limit < usual):
+                other = self._under(found.search, found.declared | {name: limit})
+                sizes = failure.description.sizes
+                plans = (p for p in other.source.boundaries if p.sizes == sizes and not p.layouts)
+                if all(takes(other, plan) is not False for plan in chain([failure.description], plans)):
+                    return {name: limit}
+        return {}
+
+    def _for_a_wrong_answer(self, found: Outcome, failure: Trial) -> Outcome | None:
+        search, moved = found.search, []
+        for change in self._candidates(found):
+            declared = found.declared | change
+            with suppress(Skip, Fault, UsageError):  # Some declarations do not go together.
+                other = self._under(search, declared)
+                again = _attempt(other, failure.description)
+                if _is_closer(again, failure):
+                    outcome = self._run(search, declared)
+                    if outcome.failure is None and self._suits_the_first_law(outcome):
+                        return outcome
+                    if outcome.failure and _fits_better(other, search, failure):
+                        return outcome
+                elif again and len(change) == 1 and not is_refusal(again) and _gap(again) != _gap(failure):
+                    moved.append((declared, other, again))
+        # Behind a gross fault no convention comes closer, but under the right one a known mistake fits exactly.
+        is_small = entries_in(failure.inputs) <= _SMALL_ENTRIES
+        if moved and is_small and failure.calls and not suspects_for(search.law, search.probe, failure):
+            for declared, other, again in moved[:_MOST_DIAGNOSES]:
+                # The mistakes that any function can make would fit by a detour: 1 + 0 · weight, say.
+                cause = diagnose(other, again) if again.comparison.failed else None
+                if cause and any(cause.startswith(own.description) for own in self.subject.kind.mistakes):
+                    return self._run(search, declared)
+        return None
+
+    def _suits_the_first_law(self, found: Outcome) -> bool:
+        search = found.search
+        if search.law.id != self._first_law.id:
+            with suppress(Skip):
+                first = self.begin(search.probe.subject, self._first_law, search.probe.dtype)
+                return self._run(first, found.declared).failure is None
+        return True
+
+    def _candidates(self, found: Outcome) -> Iterator[Declared]:
+        """Yield the other conventions, alone and then a few at a time."""
+        changes = list(self._changes(found))
+        groups = chain.from_iterable(combinations(changes, n + 1) for n in range(_MOST_AT_ONCE))
+        rules = self.subject.kind.declarations
+        for group in islice(groups, _MOST_CANDIDATES):
+            change = dict(group)
+            excluded = {rules[name].excludes for name in change if name in rules}
+            if len(change) == len(group) and not excluded & {*change, *found.declared}:
+                yield change | {name: None for name in self.subject.declared if name in excluded}
+
+    def _changes(self, found: Outcome) -> Iterator[tuple[str, Any]]:
+        probe = found.search.probe
+        subject, kind = probe.subject, probe.kind
+        options = {name: rule.alternatives for name, rule in kind.declarations.items() if not rule.narrows}
+        for name, default in kind.options.items():
+            if name not in subject.keywords and isinstance(default, bool | str):
+                options[name] = kind.inputs[name]
+        is_float64 = isinstance(probe, Function) and probe.precision is FLOAT64 and kind.tensors
+        if is_float64 and isinstance(probe, Function) and probe.rounds_to_float32():
+            options["computes_in"] = ["float32"]
+        present = kind.options | subject.conventions | dict(subject.declared)
+        # With no smoothing declared, say, the laws that need one are skipped, which proves nothing.
+        needed = {need for law in kind.laws.values() for need in law.needs}
+        for name, values in options.items():
+            for value in () if name in found.declared else values:
+                if value != present.get(name) and not (value is None and name in needed):
+                    yield name, value
+
+    def _hidden(self, found: Outcome, suspect: Any) -> Outcome | None:
+        """Return a wrong value on an input that one of the declarations would turn away, without that one.
+
+        The first law tries all its boundary inputs. The others try the small ones, and their own failure.
+        """
+        probe = found.search.probe
+        if not isinstance(probe, ArrayProbe) or not isinstance(suspect, Plan | None):
+            return None
+        for looser in self._loosened(found.declared):
+            search = self._under(found.search, looser)
+            assert isinstance(search.probe, ArrayProbe)
+            of_shapes = search.probe.subject.domain != probe.domain
+            plans = search.source.boundaries
+            if suspect is not None:
+                plans = chain([search.probe.space.fit(suspect)], filter(_is_small, plans))
+            for plan in plans:
+                if plan is None or (of_shapes and probe.space.fit(plan) == plan):
+                    continue
+                trial = search.attempt(plan) if takes(search, plan) else None
+                if trial and trial.comparison.failed and trial.comparison.cause in _WRONG_VALUE:
+                    return Outcome(looser, search, trial)
+        return None
+
+    def _loosened(self, declared: Declared) -> Iterator[Declared]:
+        """Yield the declarations without each of the rules in them that turn inputs away."""
+        own, rules = self.subject.declared.get("sizes", {}), self.subject.kind.declarations
+        for name in declared:
+            rest = {other: value for other, value in declared.items() if other != name}
+            if name in ("ranks", "contiguous") or (name in rules and rules[name].narrows):
+                yield rest
+            sizes: Mapping[str, Any] = declared["sizes"] if name == "sizes" else {}
+            for dimension in (each for each in sizes if sizes[each] != own.get(each)):
+                others = {**own, **{each: rule for each, rule in sizes.items() if each != dimension}}
+                yield rest if others == own else rest | {"sizes": others}
+
+    def _in_order(self, declared: Declared) -> Declared:
+        order = [*domain.DECLARATIONS, *self.subject.kind.declarations, *self.subject.kind.inputs]
+        return {name: declared[name] for name in order if name in declared}
+
+
+def _is_small(plan: Plan) -> bool:
+    return math.prod([*plan.sizes.values(), *plan.rows]) <= _SMALL_SIZES
+
+
+def _attempt(search: Search, description: Any) -> Trial | None:
+    """Try an input that was planned under other declarations."""
+    if isinstance(search.probe, ArrayProbe) and isinstance(description, Plan):
+        description = search.probe.space.fit(description)
+    return None if description is None else search.attempt(description)
+
+
+def _gap(trial: Trial) -> float:
+    """Return how wrong the answers are on the whole: 0 if they pass, and at most 1."""
+    if not trial.comparison.failed:
+        return 0.0
+    gaps = []
+    for call in trial.calls if trial.comparison.cause in _WRONG_VALUE else ():
+        if call.expected is not None:
+            ours, exact = call.output.astype(np.float64), call.expected.value.astype(np.float64)
+            counted = np.isfinite(exact) | (ours != exact)
+            ours, exact = ours[counted], exact[counted]
+            size = np.abs(ours).sum() + np.abs(exact).sum()
+            gaps.append(np.nan_to_num(np.abs(ours - exact).sum() / size, nan=1.0) if size else 0.0)
+    return float(max(gaps, default=0.0)) or 1.0
+
+
+def _is_closer(trial: Trial | None, other: Trial | None) -> bool:
+    if trial is None or other is None or is_refusal(other):
+        return False
+    return other.comparison.failed and _CLOSER * _gap(trial) <= _gap(other)
+
+
+def _fits_better(new: Search, old: Search, failure: Trial) -> bool:
+    """Whether a convention brings most of the answers that it moves much closer, and none much further."""
+    source, boundaries = old.source, list(old.source.boundaries)
+    fresh = [source.reseeded(failure.description, seed) for seed in (101, 102)] if source.reseeded else []
+    nearby = islice(source.resized(failure.description), 4)
+    votes = 0
+    for description in [*fresh, *nearby, *boundaries[:: 1 + len(boundaries) // _SAMPLE]]:
+        with suppress(OutOfDomain):
+            if entries_in(source.build(description)) > max(_SMALL_ENTRIES, 3 * entries_in(failure.inputs)):
+                continue
+            was, now = old.attempt(description), _attempt(new, description)
+            if _is_closer(was, now):
+                return False
+            if was and now and not (is_refusal(was) or is_refusal(now) or _gap(was) == _gap(now)):
+                votes += 1 if _is_closer(now, was) else -1
+    return votes > 0

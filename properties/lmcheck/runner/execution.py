@@ -17,17 +17,20 @@ from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, Lacks, OutOfDomain, Skip, Unchecked, UsageError, one_line
 from lmcheck.core.precision import precision_named
 from lmcheck.core.results import LACKING, Result
+from lmcheck.core.wording import as_keywords
+from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.function import Function
+from lmcheck.engine.kind import Law
 from lmcheck.engine.probe import Probe
-from lmcheck.engine.shared_laws import laws_of
 from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Inputs
 from lmcheck.inputs.specs import Fixed
 from lmcheck.runner import cases, doubts
+from lmcheck.runner.conventions import Conventions, Outcome
 from lmcheck.runner.explanation import Explanation, explained, surviving
 from lmcheck.runner.passes import Passes
 from lmcheck.runner.search import Search, Trial, evaluate
-from lmcheck.runner.tasks import Settings, Task, dtypes_for, task_for
+from lmcheck.runner.tasks import Settings, Task, plain, task_for
 
 _WARNING = "the gap is small, and a sound but less accurate algorithm could have it"
 #: The most calls that a replay makes to reach a fault that depends on earlier ones.
@@ -91,6 +94,9 @@ class Execution:
         self.passes = Passes()
         #: What went wrong while a finding was being explained.
         self.broken: list[str] = []
+        #: The declarations that the probe has, and the user has not made.
+        self.assumed: dict[str, Any] = {}
+        self.conventions = Conventions(subject, settings, self._begin)
         monitor.follow(self.passes)
 
     def result(self) -> Result:
@@ -115,13 +121,12 @@ class Execution:
         if (broken := self.prepare()) is not None:
             is_known = known and not task.replay and known["cause"] == broken.comparison.cause
             return self._expected(broken) if is_known else self._finding(None, broken)
-        search = Search(self.law, self.probe, self.law.given(self.probe), self.monitor.announce, self.passes)
+        search = self._new_search()
         if known is not None and cases.has_input(known):
             if task.replay:
                 if (trial := self.replayed(known)) is None:
                     raise Unchecked("the saved input lies outside what this subject is declared to take")
-                search.examples = 1
-                return self._finding(search, trial)
+                return self._finding(replace(search, probe=self.probe, examples=1), trial)
             if (spread := self._spread(known)) is not None:
                 result = self._finding(search, spread)
                 return replace(
@@ -140,6 +145,16 @@ class Execution:
             return self._untried(search)
         return replace(self._finding(search, search.worst), stale=stale)
 
+    def _new_search(self) -> Search:
+        return Search(self.law, self.probe, self.law.given(self.probe), self.monitor.announce, self.passes)
+
+    def _begin(self, subject: Subject, law: Law, dtype: str | None) -> Search:
+        run = Execution(task_for(subject, None, law, dtype), subject, self.settings, self.monitor)
+        run.probe.prepare()
+        for feature in law.needs:
+            run.probe.require(feature)
+        return run._new_search()
+
     def _search(self, search: Search) -> None:
         try:
             search.run(self.settings)
@@ -148,6 +163,8 @@ class Execution:
                 raise
             with surviving("shrinking the input", self.broken):
                 raise
+        if search.worst is not None and not search.worst.comparison.failed:
+            self.conventions.note_pass(search)
 
     def _untried(self, search: Search) -> Result:
         """The result of a law that no input reached. It is skipped only if the law is about other inputs."""
@@ -178,7 +195,7 @@ class Execution:
     def _spread(self, known: dict[str, Any]) -> Trial | None:
         """A failure on an input that passed when the baseline's entry was made."""
         for stored in known.get("passes", ()):
-            trial = self.replayed({"inputs": stored})
+            trial = self.replayed({"inputs": stored, "assumed": known.get("assumed")})
             if trial is not None and trial.comparison.failed:
                 return trial
             if trial is not None:
@@ -193,12 +210,28 @@ class Execution:
             with suppress(OutOfDomain, StopIteration):
                 self.monitor.announce(source.build(next(iter(source.boundaries))))
         try:
-            self.probe.prepare()
+            self._prepare_the_probe()
             for feature in self.law.needs:
                 self.probe.require(feature)
         except Fault as fault:
             return Trial(None, {}, Comparison.of_fault(fault), [])
         return None
+
+    def _prepare_the_probe(self) -> None:
+        """A dtype that seems to be refused is checked after all, if it was the input's shape that was refused."""
+        probe = self.probe
+        try:
+            probe.prepare()
+        except Skip:
+            subject = None
+            if isinstance(probe, ArrayProbe) and probe.subject.dtypes is None and self.settings.explain:
+                with surviving("trying other declarations", self.broken):
+                    subject = self.conventions.insisting(self.task.dtype)
+            if subject is None:
+                raise
+            self.conventions.subject = subject
+            self.probe = Execution(self.task, subject, self.settings, self.monitor).probe
+            self.probe.prepare()
 
     def replayed(self, case: dict[str, Any]) -> Trial | None:
         inputs, probe = cases.inputs_of(case), self.probe
@@ -210,6 +243,8 @@ class Execution:
         self.monitor.announce(inputs)
         try:
             inputs = self._with_constants(inputs)
+            if case.get("assumed"):
+                return self._replayed_under(case["assumed"], inputs)
             trial = evaluate(self.law, probe, inputs)
             for _ in range(min(case.get("calls", 0), _MOST_REPEATS)):
                 if not trial.comparison.failed:
@@ -222,6 +257,20 @@ class Execution:
                 f"The saved input does not fit {self.law.id} ({one_line(error)}). The case is damaged; "
                 "run again to remake it."
             ) from None
+
+    def _replayed_under(self, assumed: dict[str, Any], inputs: Inputs) -> Trial:
+        """A fault that was found behind another convention is gone once the input passes under either."""
+        other = self._begin(self.probe.subject.redeclared(assumed), self.law, self.task.dtype).probe
+        trial = evaluate(self.law, other, inputs)
+        with suppress(ValueError, OutOfDomain):  # The input may suit only the other convention.
+            if (
+                trial.comparison.failed
+                and not (own := evaluate(self.law, self.probe, inputs)).comparison.failed
+            ):
+                return own
+        if self.task.replay:
+            self.probe, self.assumed = other, assumed
+        return trial
 
     def report(self, status: Any, **fields: Any) -> Result:
         probe = self.probe
@@ -266,12 +315,41 @@ class Execution:
             return self._doubt(doubt, **fields)
         if trial.comparison.verdict == "passed":
             return self.report("passed", **fields)
-        found = Explanation(trial)
-        if search is not None and self.settings.shrink:
-            if trial.comparison.failed:
-                self.monitor.found(lambda: self._failure(Explanation(trial), fields))
-            found = explained(search, trial, self._passes if self.settings.explain else None)
-        return self._failure(found, fields)
+        if search is None or not self.settings.shrink:
+            return self._failure(Explanation(trial), fields)
+        behind = None
+        if trial.comparison.failed:
+            self.monitor.found(lambda: self._failure(Explanation(trial), fields))
+            if self.settings.explain and trial.description is not None:
+                with surviving("trying other declarations", self.broken):
+                    behind = self.conventions.behind(search, trial)
+        if behind is not None:
+            return self._undeclared(search, trial, behind, fields)
+        return self._failure(explained(search, trial, diagnosed=self.settings.explain), fields)
+
+    def _undeclared(self, search: Search, trial: Trial, behind: Outcome, fields: dict[str, Any]) -> Result:
+        """The failure of a subject that lacks declarations: the fault that remains under them, or else the first."""
+        declared = plain(behind.declared)
+        fields["undeclared"] = declared or None
+        if behind.failure is not None:
+            self.probe, self.passes, self.assumed = behind.search.probe, behind.search.passes, declared
+            found = explained(behind.search, behind.failure, diagnosed=True)
+            return self._failure(found, fields | {"worst_ratio": behind.failure.comparison.ratio})
+        found, worst = explained(search, trial, diagnosed=False), behind.search.worst
+        is_sure = (
+            worst
+            and worst.comparison.verdict != "inconclusive"
+            and not doubts.unsettled(behind.search, self.settings)
+        )
+        what = (
+            "refuses some inputs"
+            if trial.comparison.cause.startswith("raised")
+            else "follows another convention"
+        )
+        outcome = "it passes" if is_sure else "no fault is found"
+        cure = f"under this law {outcome} with {as_keywords(declared)}"
+        found.diagnosis = f"it {what}: {cure}, so declare that if it is meant"
+        return replace(self._failure(found, fields), cause="undeclared")
 
     def _failure(self, found: Explanation, fields: dict[str, Any]) -> Result:
         trial, comparison = found.trial, found.trial.comparison
@@ -279,6 +357,8 @@ class Execution:
         details, broken = list(comparison.lines), [*self.broken, *found.broken]
         with surviving("describing the input", broken):
             details = [*self._described(trial), *details]
+        if self.assumed:
+            details.insert(0, ("assuming", f"{as_keywords(self.assumed)}, as it seems to need"))
         if found.where:
             details.append(("where", found.where))
         details += _labelled("needs", [need.words for need in needs])
@@ -290,6 +370,8 @@ class Execution:
         if self.probe.laws_overlap and self.law.kind is not THEORY and not comparison.cause:
             cause = "layout" if any(need.about == "layout" for need in needs) else "value"
         evidence = cases.document(self.task, self.probe.device, trial.inputs, cause)
+        if self.assumed:
+            evidence["assumed"] = self.assumed
         if not comparison.failed:
             evidence["status"] = comparison.verdict
         elif found.calls:
@@ -298,16 +380,6 @@ class Execution:
             evidence["passes"] = self.passes.stored
         explanation = {"details": tuple(details), "diagnosis": found.diagnosis, "cause": cause}
         return self.report(comparison.verdict, evidence=evidence, **explanation, **fields)
-
-    def _passes(self, subject: Subject) -> bool:
-        """The whole check of a subject, in every dtype of this run."""
-        settings = replace(self.settings, shrink=False)
-        for dtype in dtypes_for(subject, settings):
-            for law in laws_of(subject.kind):
-                result = execute(task_for(subject, None, law, dtype), subject, settings, self.monitor)
-                if result.status in ("failed", "error"):
-                    return False
-        return True
 
     def _described(self, trial: Trial) -> list[tuple[str, str]]:
         if not self.law.shows_inputs:

@@ -18,7 +18,6 @@ from lmcheck.engine.where import BUT_THE_FIRST, locate
 from lmcheck.inputs.drawing import largest_entry
 from lmcheck.inputs.source import Need
 from lmcheck.inputs.specs import Ids
-from lmcheck.runner.conventions import Passes, other_convention
 from lmcheck.runner.diagnosis import diagnose
 from lmcheck.runner.search import FIRST_PASS, Search, Trial, evaluate
 
@@ -57,8 +56,11 @@ def surviving(step: str, broken: list[str]) -> Iterator[None]:
         )
 
 
-def explained(search: Search, first: Trial, passes: Passes | None) -> Explanation:
-    """Without `passes`, the failure is only shrunk. It raises only if mpmath contradicts our own reference."""
+def explained(search: Search, first: Trial, *, diagnosed: bool) -> Explanation:
+    """Shrink a failure, and find its cause if it is to be `diagnosed`.
+
+    It raises only if mpmath contradicts our own reference.
+    """
     found, calls = Explanation(first), search.probe.subject.memo.get("calls")
     with surviving("trying the input again", found.broken):
         if first.comparison.failed and (history := _history(search, first)) is not None:
@@ -72,7 +74,7 @@ def explained(search: Search, first: Trial, passes: Passes | None) -> Explanatio
     if not trial.comparison.failed:
         return found
     _confirm(search, found)
-    if passes is None:
+    if not diagnosed:
         return found
     with surviving("looking into the failure", found.broken):
         findings = _findings(trial)
@@ -85,8 +87,7 @@ def explained(search: Search, first: Trial, passes: Passes | None) -> Explanatio
             found.where = where if where and not by_chance else _where(search, search.probe, trial)
             trial.needs += _large_entries(search, trial)
     with surviving("trying the known mistakes", found.broken):
-        convention = None if trial.description is None else other_convention(search, trial, passes)
-        found.diagnosis = convention or diagnose(search, trial) or found.diagnosis
+        found.diagnosis = diagnose(search, trial) or found.diagnosis
         if isinstance(search.probe, Function) and trial.calls and not found.diagnosis:
             found.untried = list(_untried(search.probe, trial))
     return found

@@ -111,7 +111,9 @@ def _witness(run: Execution, case: cases.Case) -> Witness:
         with quietly():
             trial = run.prepare() or run.replayed(case)
             witness = (
-                probe.witness(trial.comparison) if trial and trial.comparison.verdict != "passed" else None
+                run.probe.witness(trial.comparison)
+                if trial and trial.comparison.verdict != "passed"
+                else None
             )
     except Skip:
         witness = None

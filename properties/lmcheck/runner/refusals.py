@@ -1,0 +1,190 @@
+"""Finding the ranks and sizes that a function takes, once it has raised on others."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import combinations, product
+from typing import Any
+
+from lmcheck.core.errors import Fault, OutOfDomain
+from lmcheck.core.memory import entries_in
+from lmcheck.engine.array_probe import ArrayProbe
+from lmcheck.inputs.plan import Plan
+from lmcheck.inputs.specs import Sizes, Tensor
+from lmcheck.runner.search import Search, Trial
+
+_RANKS = (2, 3, 1, 4, 5)
+_USUAL_SIZES = (64, 128, 32, 96, 256, 384, 512, 768, 1024, 2048, 4096)
+_POWERS = tuple(2**power for power in range(5, 18))
+_SWEPT = (
+    *range(1, 19),
+    24,
+    48,
+    80,
+    192,
+    *_USUAL_SIZES,
+    *(size + step for size in _POWERS for step in (0, 1)),
+)
+_MOST_ENTRIES, _SMALL_ENTRIES = 2**21, 5000
+
+
+def is_refusal(trial: Trial | None) -> bool:
+    return trial is not None and trial.comparison.cause.startswith("raised")
+
+
+def message_of(refusal: Trial) -> tuple[str, str]:
+    """Return what the function said as it raised, and its file and line."""
+    words, _, place = dict(refusal.comparison.lines).get("found", "").rpartition(" (")
+    return words, place
+
+
+def numbers_in(refusal: Trial) -> list[int]:
+    """Return the numbers in an error's message, which often include the size that was wanted."""
+    numbers = map(int, re.findall(r"\b\d{1,9}\b", message_of(refusal)[0]))
+    return sorted({number for number in numbers if number > 1}, reverse=True)[:6]
+
+
+def takes(search: Search, plan: Plan | None) -> bool | None:
+    """Whether the subject answers without raising, be it right or wrong. None if it cannot be asked."""
+    assert isinstance(search.probe, ArrayProbe)
+    if plan is None:
+        return None
+    try:
+        call = search.probe.build(plan)
+        search.announce(call)
+        search.probe.invoke(call)
+    except OutOfDomain:
+        return None
+    except Fault as fault:
+        return not fault.cause.startswith("raised")
+    return True
+
+
+class Refusal:
+    """An input on which a function raised. Its shape is varied with plain values, so that only that can matter."""
+
+    def __init__(self, search: Search, trial: Trial) -> None:
+        assert isinstance(search.probe, ArrayProbe)
+        self.search, self.probe, self.space = search, search.probe, search.probe.space
+        self.hints = numbers_in(trial)
+        plan: Plan = trial.description
+        # A flag such as `causal` may decide which shapes are taken. A number such as top-k's k must not.
+        flags = {
+            name: value
+            for name, value in plan.settings.items()
+            if name in self.space.choices and isinstance(value, bool | Tensor)
+        }
+        self.plan = Plan(plan.sizes, plan.rows, settings=flags)
+
+    @cached_property
+    def anchor(self) -> Plan | None:
+        """A shape that the function takes. None if there is none, or if it was not the shape that it refused."""
+        if not self.space.dimensions or takes(self.search, self.plan) is not False:
+            return None
+        ranks = _RANKS[:4] if self.space.of_rows else _RANKS[:1]
+        plans = (self._at(sizes, rank) for sizes, rank in product(self._guesses(), ranks))
+        return next((plan for plan in dict.fromkeys(plans) if takes(self.search, plan)), None)
+
+    def declaration(self) -> dict[str, Any]:
+        """Return `ranks` or `sizes`, with one more rule that turns this input away; or nothing."""
+        if (anchor := self.anchor) is None:
+            return {}
+        sizes, rank = self._sizes_of(anchor), len(anchor.rows) + 1
+        if self.space.of_rows and not self.probe.kind.ranks:
+            ranks = sorted({*_RANKS, len(self.plan.shape)})
+            taken = [other for other in ranks if takes(self.search, self._at(sizes, other, exactly=True))]
+            if taken and len(self.plan.shape) not in taken:
+                return {"ranks": taken}
+        declared = self.probe.subject.declared.get("sizes", {})
+        if (tied := self._tied(sizes, rank)) is not None:
+            # Two axes of one array that must be equal show a broadcast gone wrong, and no limit.
+            required = [self.space.tensors.get(name) for name in self.probe.kind.arguments]
+            together = any(tensor and set(tied) <= set(tensor.dimensions) for tensor in required)
+            return {} if together else {"sizes": {**declared, tied[1]: tied[0]}}
+        for name, size in self._sizes_of(self.plan).items():
+            if self._takes_size(sizes, rank, name, size) is False:
+                allowed = self._allowed(sizes, rank, name, size)
+                return {"sizes": {**declared, name: allowed}} if allowed else {}
+        return {}
+
+    def _guesses(self) -> Iterator[Sizes]:
+        names = self.space.dimensions
+        inner = {name for tensor in self.space.tensors.values() for name in tensor.dimensions[-2:]}
+        yield dict.fromkeys(names, 8)
+        for size in (16, 32, 64, 128):
+            yield dict.fromkeys(names, size)
+            yield {name: size if name in inner else 2 for name in names}
+        for size, name in product((*self.hints, *_USUAL_SIZES, 1), reversed(names)):
+            if (name, size) != ("width", 1):
+                yield dict.fromkeys(names, 8) | {name: size}
+
+    def _tied(self, sizes: Sizes, rank: int) -> tuple[str, str] | None:
+        """Return two dimensions that the function lets vary only together."""
+
+        def can_vary(*names: str) -> bool:
+            size = sizes[names[0]]
+            others = (
+                {**sizes, **dict.fromkeys(names, other)} for other in (2 * size, size // 2) if other > 1
+            )
+            return any(takes(self.search, self._at(other, rank, exactly=True)) for other in others)
+
+        stuck = [name for name in sizes if not can_vary(name)]
+        return next(
+            ((a, b) for a, b in combinations(stuck, 2) if sizes[a] == sizes[b] and can_vary(a, b)), None
+        )
+
+    def _allowed(self, sizes: Sizes, rank: int, name: str, refused: int) -> range | list[int]:
+        """Return the sizes that a dimension takes: a range, or a few. Stray failures get no rule."""
+        swept = {size for size in (*_SWEPT, *self.hints) if size <= self.space.largest[name]}
+        seen = {
+            size: self._takes_size(sizes, rank, name, size) for size in sorted({*swept, sizes[name], refused})
+        }
+        taken = [size for size, answer in seen.items() if answer]
+        step = math.gcd(*taken)
+        gaps = [
+            size for size, answer in seen.items() if answer is False and size > taken[0] and not size % step
+        ]
+        if len(taken) < 4 or (gaps and gaps[0] < taken[-1]) or name in self.probe.domain.sizes:
+            if name not in self.probe.domain.sizes and len(taken) > len(seen) / 3:
+                return []
+            # A size of 1 may broadcast against the one that is built in.
+            return [size for size in taken if not self._is_misshapen(self._at({**sizes, name: size}, rank))]
+        last, beyond = taken[-1] // step, gaps[0] // step if gaps else 0
+        while beyond - last > 1:
+            middle = (last + beyond) // 2
+            last, beyond = (
+                (middle, beyond) if self._takes_size(sizes, rank, name, middle * step) else (last, middle)
+            )
+        return range(taken[0], last * step + 1, step)
+
+    def _takes_size(self, sizes: Sizes, rank: int, name: str, size: int) -> bool | None:
+        plan = self._at({**sizes, name: size}, rank)
+        return takes(self.search, plan) if plan and self._sizes_of(plan)[name] == size else None
+
+    def _is_misshapen(self, plan: Plan | None) -> bool:
+        if plan is None or entries_in(self.probe.build(plan)) > _SMALL_ENTRIES:
+            return False
+        trial = self.search.attempt(plan)
+        return trial is not None and trial.comparison.cause == "shape"
+
+    def _at(self, sizes: Mapping[str, int], rank: int, *, exactly: bool = False) -> Plan | None:
+        """Return the nearest valid plan of moderate size. `exactly` allows no other shape than this one."""
+        wanted = replace(self.plan, sizes=sizes)
+        if self.space.of_rows:
+            rows = (*(1,) * (rank - 2), sizes.get("rows", 1)) if rank > 1 else ()
+            wanted = replace(self.plan, sizes={"width": sizes.get("width", 1)}, rows=rows)
+        plan = self.space.fit(wanted)
+        if plan is None or _entries(self.space.tensors.values(), plan) > _MOST_ENTRIES:
+            return None
+        same = (self._sizes_of(plan), len(plan.rows)) == (self._sizes_of(wanted), len(wanted.rows))
+        return plan if same or not exactly else None
+
+    def _sizes_of(self, plan: Plan) -> dict[str, int]:
+        sizes = {"rows": math.prod(plan.rows), **plan.sizes}
+        return {name: sizes[name] for name in self.space.dimensions}
+
+
+def _entries(tensors: Iterable[Tensor], plan: Plan) -> int:
+    return max(math.prod(tensor.shape_at(plan.sizes, plan.rows)) for tensor in tensors)
