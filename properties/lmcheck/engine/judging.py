@@ -58,11 +58,12 @@ class Judge:
         for path in paths:
             call = run.calls[path]
             name = call.name + _size_class(call.output.shape)
-            if name in self._resolved or not len((rows := rechecks.rows(run, path)).gap):
+            if name in self._resolved or not len((rows := rechecks.rows(run, path, any_choice=True)).gap):
                 continue
             resolved[name] = is_resolved(rows.outcomes)
             # With nothing drawn, no other input will show what a tie or a wide budget hides in this one.
-            if not f.kind.tensors and isinstance(run.expectation, Estimate) and rechecks.is_in_doubt(rows):
+            is_alone = not f.kind.tensors and isinstance(run.expectation, Estimate)
+            if is_alone and rechecks.is_in_doubt(rows := rechecks.rows(run, path)):
                 found = rechecks.recheck(f, run.whole, path)
                 if found.is_rounding is False:
                     return Comparison("inconclusive", comparison.ratio, (("gap", found.words),), cause="gap")

@@ -54,12 +54,23 @@ _VANISHED = 16
 _JITTER = 2.0**-10
 
 
-def rows(run: Run, path: str, *, as_written: bool = True) -> Rows:
-    """Measure one of a call's results. With `as_written`, it may also be near the reference's own answer."""
+def rows(run: Run, path: str, *, as_written: bool = True, any_choice: bool = False) -> Rows:
+    """Measure one of a call's results against the exact one.
+
+    With `as_written`, it may be near the reference's own answer instead. With `any_choice`, each entry is
+    measured against its nearest valid choice, though these need not go together.
+    """
     call, least = run.calls[path], least_size(run.expectation.exact.values())
-    found = rows_of(call.output, _expected(call), least)
-    if as_written and isinstance(run.expectation, Estimate) and is_in_doubt(found):
-        return rows_of(call.output, _expected(call), least, run.expectation.as_written()[path])
+    expected = _expected(call)
+    if not isinstance(run.expectation, Estimate):
+        return rows_of(call.output, expected, least)
+    if not any_choice and expected.value is not (exact := run.expectation.exact[path]):
+        expected = Measured.of(
+            exact, expected.budget + distance(exact, expected.value) / MARGIN, expected.offset
+        )
+    found = rows_of(call.output, expected, least)
+    if as_written and is_in_doubt(found):
+        return rows_of(call.output, expected, least, run.expectation.as_written()[path])
     return found
 
 
@@ -133,7 +144,7 @@ def recheck(f: "Function", whole: Inputs, path: str) -> Recheck:
     for other in _jittered(whole, precision) if has_ties else [whole]:
         if (finer := _in_dtype(f, other, precision)) is None:
             continue
-        call, there = finer.calls[path], rows(finer, path)
+        call, there = finer.calls[path], rows(finer, path, any_choice=True)
         if has_gross_error(call.output, _expected(call), least_size(finer.expectation.exact.values())):
             found = Recheck(
                 False, f"rounding or ties could explain the gap in {name}, but {where} it is wrong too"
