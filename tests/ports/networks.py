@@ -172,6 +172,25 @@ class HeadAsAView(Original):
         self.head = lambda x: x @ transposed
 
 
+class _Adapted(nn.Linear):
+    """A linear layer with a fresh LoRA, which is skipped once it has been merged."""
+
+    def __init__(self, base, merged):
+        super().__init__(WIDTH, WIDTH)
+        self.weight, self.bias, self.merged = base.weight, base.bias, merged
+        self.lora_a = nn.Parameter(torch.linspace(-1, 1, 2 * WIDTH).view(WIDTH, 2))
+        self.lora_b = nn.Parameter(torch.zeros(2, WIDTH))
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.lora_a @ self.lora_b)
+
+
+def with_lora(merged):
+    model = Original()
+    model.v = _Adapted(model.v, merged)
+    return model
+
+
 class Checkpointed(Original):
     def mlp(self, x):
         return checkpoint(super().mlp, x, use_reentrant=True)

@@ -156,6 +156,15 @@ def test_the_numbers_of_yarn_are_compared(own, metadata, wrong, no_engine):
     assert (setting and setting.rpartition("scaling.")[2]) == wrong
 
 
+@needs_llama_cpp
+def test_a_yarn_number_that_the_engine_ignores_is_noted_and_fails_the_scores():
+    model = original("llama", rope_parameters=YARN | {"attention_factor": 1.0}, num_hidden_layers=1)
+    target = write_gguf(model, "model.gguf", metadata={"rope.scaling.yarn_attn_factor": 1.0})
+    results = results_of(model, target, length_cap=17)
+    assert statuses(results) == ["passed", "passed", "failed"]
+    assert "ignores rope.scaling.yarn_attn_factor" in results["same_settings"].note
+
+
 def test_two_wrong_settings_are_both_listed_and_get_no_name(no_engine):
     metadata = {"rope.freq_base": 1e4, "attention.layer_norm_rms_epsilon": 1e-3}
     model = model_named("llama")

@@ -66,6 +66,16 @@ def test_a_costly_model_is_judged_alike(port, expected, costly):
     assert statuses(results_of(Original(), port())) == expected
 
 
+def test_a_merged_adapter_is_not_taken_for_an_ignored_one():
+    assert statuses(results_of(networks.with_lora(False), networks.with_lora(True))) == ["passed", "passed"]
+
+
+def test_gradients_are_compared_under_the_callers_inference_mode():
+    models = Original(), networks.DetachedKeys()
+    with torch.inference_mode():
+        assert statuses(results_of(*models)) == ["passed", "failed"]
+
+
 def test_the_report_names_the_weights():
     assert "B never reads second.weight" in results_of(Original(), networks.IgnoresAGain())[0].message
     assert "but for q.weight, q.bias, k.weight and 3 more" in results_of(Original(), networks.Fused())[0].note

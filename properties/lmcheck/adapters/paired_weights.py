@@ -1,7 +1,7 @@
 """The weights that two torch models share, changed alike in both for the length of a comparison."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -81,8 +81,10 @@ class PairedWeights:
 
     @contextmanager
     def perturbed(self) -> Iterator[None]:
-        changed = [match for match in self._matches if not self._costly or self._is_constant(match)]
-        with self._holding({match: match.perturbed(self._seed) for match in changed}):
+        with torch.inference_mode(False):
+            tensors = self._replacements()
+        a, b = self._networks.values()
+        with a.holding(tensors), b.holding(tensors):
             yield
 
     def gradients(self, side: str, ids: Array) -> tuple[Array, dict[str, Array]]:
@@ -113,30 +115,23 @@ class PairedWeights:
         taken = {member for match in matches for member in _members(match)}
         return {name: x for name, x in self._networks[side].weights.items() if (side, name) not in taken}
 
-    @contextmanager
-    def _holding(self, changed: Mapping[Match, Any]) -> Iterator[None]:
-        """Every weight gives way to a new parameter, so the user's own get no gradient and run no hook."""
+    def _replacements(self) -> dict[int, Any]:
+        """Return a new parameter for each weight's id, so that the user's own get no gradient and run no hook."""
         a, b = self._networks.values()
-        values = {id(old): old.detach() for old in (*a.weights.values(), *b.weights.values())}
-        buffers: dict[int, Any] = {}
+        tensors = {id(old): _like(old, old.detach()) for old in (*a.weights.values(), *b.weights.values())}
         for match in self._matches:
-            new = changed.get(match, match.values)
+            new = (
+                match.values if self._costly and not self._is_constant(match) else match.perturbed(self._seed)
+            )
             for side, name in _members(match):
                 old = self._networks[side].weights[name]
-                values[id(old)] = _like(old, new, transposed=side == "B" and match.b[name])
+                tensors[id(old)] = _like(old, laid_out(new, old, transposed=side == "B" and match.b[name]))
         for match in by_name(a.buffers, b.buffers):  # A cast of a model rounds its rotary frequencies too.
-            ours, theirs = a.buffers[match.name], b.buffers[match.name]
-            if ours.shape == theirs.shape and not match.b[match.name]:
-                buffers |= {
-                    id(old): match.values.to(old)
-                    for old in (ours, theirs)
-                    if old.ne(match.values.to(old)).any()
-                }
-        tensors = buffers | {key: torch.nn.Parameter(new, False) for key, new in values.items()}
-        with ExitStack() as stack:
-            for network in (a, b):
-                stack.enter_context(network.holding(tensors))
-            yield
+            for old in a.buffers[match.name], b.buffers[match.name]:
+                cast = match.values.to(old)
+                if not match.b[match.name] and cast.shape == old.shape and not torch.equal(cast, old):
+                    tensors[id(old)] = cast
+        return tensors
 
     def _cached(self, forward: Callable[[str], Any]) -> set[tuple[str, str]]:
         """Return the weights of which a model uses a copy that it made earlier, and that would go stale."""
@@ -161,7 +156,8 @@ class PairedWeights:
             reads_none = len(unread[side]) == len(self._networks[side].weights)
             for name, weight in unread[side].items():
                 is_varied = name not in self._constant[side] or weight.numel() == 1
-                if reads_none or is_varied or _may_be_folded(weight, held[side], copies):
+                is_merged = name.startswith(self._networks[side].merged)
+                if reads_none or is_varied or is_merged or _may_be_folded(weight, held[side], copies):
                     cached.add((side, name))
             derived = [*held[side], *self._without(side, self._matches).values()]
             for match in self._matches:
@@ -255,10 +251,12 @@ def _members(match: Match) -> set[tuple[str, str]]:
     return {("A", name) for name in match.a} | {("B", name) for name in match.b}
 
 
-def _like(old: Any, values: Any, *, transposed: bool) -> Any:
-    """Return values with the shape, dtype and strides of `old`, sharing their memory where that can be."""
-    new = laid_out(values, old, transposed=transposed).to(old)
-    return new if new.stride() == old.stride() else torch.empty_like(old, requires_grad=False).copy_(new)
+def _like(old: Any, values: Any) -> Any:
+    """Return a parameter with the dtype and strides of `old`, which shares the memory of `values` if it can."""
+    new = values.to(old)
+    if new.stride() != old.stride():
+        new = torch.empty_like(old, requires_grad=False).copy_(new)
+    return torch.nn.Parameter(new, old.requires_grad and not new.is_inference())
 
 
 def _may_hold(tensor: Any, matrix: Any) -> bool:

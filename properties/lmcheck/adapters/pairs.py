@@ -1,7 +1,6 @@
 """Two subjects as the one subject of a diff."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from lmcheck.adapters.extras import optional
@@ -17,7 +16,7 @@ def paired(a: Subject, b: Subject, name: str, declared: dict[str, Any]) -> Subje
             f"{a.name} gives only its likeliest tokens, so it cannot be the original. "
             "Give the original first, as in hf:NAME, and the file or the server second."
         )
-    sides = Sides(a, b, _replica_of, _weights_of, _in_float64)
+    sides = Sides(a, b, _replica_of, _weights_of)
     return declare(lambda: sides, kind_named("diff"), {"name": name} | declared)
 
 
@@ -35,11 +34,3 @@ def _weights_of(a: Any, b: Any, *, seed: int, costly: bool) -> PairedWeights | N
 
     ours, theirs = torch_network.network_of(a), torch_network.network_of(b)
     return paired_weights.PairedWeights(ours, theirs, seed=seed, costly=costly) if ours and theirs else None
-
-
-def _in_float64(call: Callable[[], Any]) -> Any:
-    return (
-        optional("lmcheck.adapters.torch_network", "torch").in_float64(call)
-        if "torch" in sys.modules
-        else None
-    )

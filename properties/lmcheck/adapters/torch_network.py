@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lmcheck.adapters.torch_float64 import Float64, Interceptor
+from lmcheck.adapters.torch_float64 import Interceptor
 from lmcheck.adapters.torch_modules import in_mode, restoring, uncompiled
 from lmcheck.core.errors import Skip, located
 from lmcheck.core.precision import Array
@@ -26,6 +26,13 @@ class Network:
     def padding_ids(self) -> set[int]:
         """The ids whose embeddings get no gradient."""
         return {m.padding_idx for m in self.root.modules() if isinstance(m, torch.nn.Embedding)} - {None}
+
+    @property
+    def merged(self) -> tuple[str, ...]:
+        """The prefixes of the LoRA layers that say they have added their adapter into their matrix."""
+        return tuple(
+            f"{name}." for name, m in self.root.named_modules() if getattr(m, "merged", None) is True
+        )
 
     @contextmanager
     def holding(self, tensors: Mapping[int, Any]) -> Iterator[None]:
@@ -63,11 +70,14 @@ class Network:
             torch.enable_grad(),
             ExitStack() as undo,
         ):
-            weights = dict(self.root.named_parameters())
-            for name, hook in hooks.items():
-                weight = weights[name].requires_grad_()
-                undo.callback(weight.requires_grad_, False)
-                undo.callback(weight.register_post_accumulate_grad_hook(partial(deliver, hook)).remove)
+            for name, weight in self.root.named_parameters():
+                if name in self.weights:
+                    undo.callback(weight.requires_grad_, weight.requires_grad)
+                    weight.requires_grad_(name in hooks)
+                if name in hooks:
+                    undo.callback(
+                        weight.register_post_accumulate_grad_hook(partial(deliver, hooks[name])).remove
+                    )
             logits = self._logits(ids)[:, -last:]
             if not logits.requires_grad:
                 raise Skip("its scores have no gradient")
@@ -118,21 +128,6 @@ def tensors_read(call: Callable[[], Any]) -> list[Any]:
     with _Reads() as reads:
         call()
     return list(reads.tensors.values())
-
-
-class _Counting(Float64):
-    operations = 0
-
-    def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        self.operations += 1
-        return super().computed(op, name, args, kwargs)
-
-
-def in_float64(call: Callable[[], Any]) -> Any:
-    """Return what a call gives when torch computes in float64, or None if some of it ran outside torch."""
-    with _Counting() as mode:
-        result = call()
-    return result if mode.operations and mode.is_complete else None
 
 
 def address(tensor: Any) -> int:

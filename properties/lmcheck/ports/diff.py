@@ -54,7 +54,10 @@ def same_settings(pair: Pair) -> Comparison:
     """The file's metadata means what the original's config means."""
     mismatches = pair.file.settings_unlike(pair.original)
     found = _naming("setting", mismatches, np.inf if mismatches else 0.0, {})
-    return replace(found, note="the tokenizer, the chat template and the context length were not compared.")
+    note = "the tokenizer, the chat template and the context length were not compared."
+    if keys := ", ".join(pair.file.unheeded):
+        note += f" llama.cpp ignores {keys} in most architectures, which only the scores can show."
+    return replace(found, note=note)
 
 
 @law(DIFF, given=listed(), claim="lm.next_symbol", applies=_is_of_a_file)

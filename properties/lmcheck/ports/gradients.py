@@ -14,7 +14,7 @@ from lmcheck.core.precision import FLOAT32, Array
 from lmcheck.core.verdict import GROSS, Allowance, Outcome, is_resolved, judge, verdict_of
 from lmcheck.models.rounding import NOISE_FACTOR, most_rounding, unit
 from lmcheck.ports.local import LESS_ACCURATE
-from lmcheck.ports.pair import Pair
+from lmcheck.ports.pair import Pair, Side
 from lmcheck.ports.perturbed import Perturbed, listed
 from lmcheck.ports.rounding import Recomputed, Rounding
 
@@ -45,17 +45,17 @@ def gradients_compared(pair: Pair, strings: Sequence[Array]) -> Comparison:
 def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
     pair, weights = rounding.pair, perturbed.weights
 
-    def gradients(label: str) -> tuple[Array, Gradients]:
-        probe = (pair.a if label == "A" else pair.b).probe
-        with probe.subject.home(), probe.watch():
-            return weights.gradients(label, batch)
+    def gradients(side: Side) -> tuple[Array, Gradients]:
+        with side.probe.subject.home(), side.probe.watch():
+            return weights.gradients(side.label, batch)
 
-    def in_float64(label: str) -> Gradients | None:
+    def in_float64(side: Side) -> Gradients | None:
         with suppress(Skip):
-            return (found := pair.sides.in_float64(partial(gradients, label))) and found[1]  # type: ignore[no-any-return]
+            found: Gradients | None = side.in_float64(lambda: gradients(side)[1])
+            return found
         return None
 
-    (scores_a, ours), (scores_b, theirs) = gradients("A"), gradients("B")
+    (scores_a, ours), (scores_b, theirs) = gradients(pair.a), gradients(pair.b)
     _require_the_same_scores(rounding, batch[0], scores_a, scores_b)
     names = [name for name in weights.paired if name in ours or name in theirs]
 
@@ -68,18 +68,21 @@ def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
     usual = _MORE_ROUNDING * rounding.usual + batch.shape[1] * unit(FLOAT32, 1)
     allowance = Allowance(usual * size + unit(FLOAT32, size.max()))
     if verdict_of(judge(gaps, allowance, size)) != "passed":
-        if (exact := in_float64("A")) is None:
+        if (exact := in_float64(pair.a)) is None:
             allowance = allowance._replace(ceiling=most_rounding(rounding.precision, 1) * size)
         else:
             allowance = Allowance(np.fmax(allowance.rounding, NOISE_FACTOR * distances(ours, exact)))
-            if verdict_of(judge(gaps, allowance, size)) != "passed" and (finer := in_float64("B")):
+            if verdict_of(judge(gaps, allowance, size)) != "passed" and (finer := in_float64(pair.b)):
                 vanishes = distances(exact, finer) <= allowance.rounding
                 # A gradient that is 0 by the mathematics has no size of its own.
                 allowance = allowance._replace(sound=vanishes * GROSS * np.maximum(size, usual * size.max()))
 
     outcomes = judge(gaps, allowance, size)
     allowed = np.maximum(allowance.rounding, FLOAT32.tiny)
-    verdict, ratio = verdict_of(outcomes), float((gaps / allowed).max())
+    verdict, ratio = (
+        verdict_of(outcomes),
+        float((gaps / allowed).max(initial=0, where=outcomes != Outcome.UNRESOLVED)),
+    )
     resolved = {"the gradients": is_resolved(outcomes[size > 0])}
     if verdict == "passed":
         return Comparison(verdict, ratio, resolved=resolved, measures={**_UNEXPLAINED, "parameter": None})
@@ -107,7 +110,7 @@ def _require_the_same_scores(rounding: Rounding, ids: Array, *differentiated: Ar
     a = rounding.original.logits(ids)
     for label, last_rows in zip("AB", differentiated, strict=True):
         logits = np.concatenate([a[: len(a) - len(last_rows)], last_rows])
-        finer = partial(Recomputed(rounding.pair, rounding.pair.b, "float64").logits, ids)
+        finer = partial(Recomputed(rounding.pair.b, "float64").logits, ids)
         if not rounding.judge(ids, a, logits, finer_b=finer if label == "B" else None).is_sound:
             raise Skip(
                 f"{label}'s module does not give A's scores to within rounding, so its gradient is of another function"

@@ -128,6 +128,8 @@ class ModelFile(Served):
 
     vocab_size: int
     max_length: int | None
+    #: Keys that the file states, and that an engine may take no notice of.
+    unheeded: list[str]
 
     @abstractmethod
     def settings_unlike(self, original: Any) -> list[Mismatch]: ...
@@ -174,11 +176,10 @@ class PairedWeights(Protocol):
 class Sides(NamedTuple):
     """The subject of a diff, and what the adapters can do with its models. Each gives None where it cannot.
 
-    `replica_of` takes a transformers model, `weights_of` two torch models, and `in_float64` a call that runs torch.
+    `replica_of` takes a transformers model, and `weights_of` two torch models.
     """
 
     a: Subject
     b: Subject
     replica_of: Callable[[Any], Replica | None]
     weights_of: Callable[..., PairedWeights | None]
-    in_float64: Callable[[Callable[[], Any]], Any]

@@ -33,7 +33,7 @@ class LocalDiff:
         self.pair, self.rounding = pair, Rounding(pair)
         pair.judged_in = self.rounding.precision
         self.notes = self.rounding.notes
-        self._finer_b = Recomputed(pair, pair.b, "float64")
+        self._finer_b = Recomputed(pair.b, "float64")
         self.plain = self._plain_passes(strings)
         failed = [judged for judged in self.plain if judged.verdict != "passed"]
         by_rounding = pair.declared["tolerance"] is None

@@ -40,6 +40,14 @@ class Side:
     def logits(self, ids: Array) -> Array:
         return self.run(paths.full_pass, ids)
 
+    def in_float64(self, call: Callable[[], Any]) -> Any:
+        """Return what a call gives when torch computes in float64, or None if torch did not compute it."""
+        if (mode := self.probe.float64_mode()) is None:
+            return None
+        with mode:
+            result = call()
+        return result if mode.is_complete and (mode.trace.constants or mode.trace.products) else None
+
     def run(self, path: Callable[..., Any], *arguments: Any, model: Any = None) -> Array:
         """The scores along a path of models/paths.py, as logits."""
         guarded = Guarded(self.model if model is None else model, self.probe, recorded=False)

@@ -161,7 +161,7 @@ class Rounding:
             return self.replica.variant(guess, name)
         if guess is not None:
             return None
-        return Recomputed(self.pair, a, "float32" if a.precision.name == name else name)
+        return Recomputed(a, "float32" if a.precision.name == name else name)
 
     def _noise(self, ids: Array, a: Array, guess: Guess | None) -> Array | None:
         """A failed measurement is not a failed law."""
@@ -182,7 +182,6 @@ class Rounding:
 class Recomputed(NamedTuple):
     """A side in another dtype. Each method raises a Fault if it cannot run in that."""
 
-    pair: Pair
     side: Side
     dtype: str
 
@@ -199,7 +198,7 @@ class Recomputed(NamedTuple):
         """Torch code is widened from outside, which needs no copy and is not broken by its own casts."""
         if self.dtype == "float64":
             with suppress(Fault):
-                if (result := self.pair.sides.in_float64(lambda: call(self.side.model))) is not None:
+                if (result := self.side.in_float64(lambda: call(self.side.model))) is not None:
                     return result
         if self.side.may_reload or (copy := self.side.probe.converted(self.dtype)) is None:
             raise Fault(f"{self.side.label} does not run in {self.dtype}", "dtype")

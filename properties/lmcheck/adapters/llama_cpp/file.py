@@ -20,6 +20,8 @@ class GgufFile(ModelFile):
         length = self._contents.setting("context_length")
         # The token that is generated takes a place too.
         self.max_length = length - 1 if isinstance(length, int) and length > 1 else None
+        keys = (f"rope.scaling.yarn_{name}" for name in ("attn_factor", "beta_fast", "beta_slow"))
+        self.unheeded = [key for key in keys if self._contents.setting(key) is not None]
 
     @contextmanager
     def connect(
