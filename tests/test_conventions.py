@@ -120,6 +120,26 @@ def test_two_conventions_are_found_together():
     assert line == "eps_placement='before_correction', decay_placement='after_step'"
 
 
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_the_nearer_of_two_close_conventions_is_named(is_swapped):
+    def glu(gate, up):
+        return lmref.glu(*((up, gate) if is_swapped else (gate, up)), activation="gelu_tanh")
+
+    assert line_of(lmcheck.check(glu, "glu", **QUICK)) == "activation='gelu_tanh'"
+
+
+def test_a_law_whose_every_input_is_refused_goes_on_under_the_declarations():
+    kept = np.empty(10**6, np.float32)
+
+    def softmax(x):
+        answer = kept[: x.size].reshape(x.shape)
+        answer[...] = refusing(lambda x: x.shape[-1] == 64)(x)
+        return answer
+
+    (result,) = lmcheck.check(softmax, "softmax", **QUICK | {"laws": "repeatable"}).results
+    assert "a later call overwrote an earlier answer" in result.message
+
+
 def test_a_gross_fault_behind_a_convention_and_a_table_of_positions():
     def rotary(x, positions):
         if positions.max() >= 1000:

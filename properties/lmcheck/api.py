@@ -22,17 +22,13 @@ from lmcheck.engine.kind import Kind
 from lmcheck.engine.subject import Subject
 from lmcheck.runner import cases
 from lmcheck.runner.execution import execute
-from lmcheck.runner.reporting import report_of, with_note
+from lmcheck.runner.reporting import report_of
 from lmcheck.runner.tasks import DEFAULT_EXAMPLES, Settings, Task, joined, tasks_for
 from lmcheck.views import terminal
 
 _NO_REPLAY = (
     "its failures cannot be replayed, because the function, the reference or a constant among the inputs "
-    "cannot be imported. Give each a name at the top level of a file, and pass no named tuple."
-)
-_UNCHECKED_PARAMETERS = (
-    "the gradients of a module's parameters were not compared. They are if the function and the reference "
-    "are both modules, with the same state_dict keys."
+    "cannot be imported. Give each a name at the top level of a file, and pass no named tuple or dataclass."
 )
 
 
@@ -105,11 +101,6 @@ def compare(
             replace(result, evidence=None, note=_NO_REPLAY)
             if result.evidence and cases.has_input(result.evidence)
             else result
-            for result in results
-        ]
-    if compared.has_unchecked_parameters(function, reference, inputs):
-        results = [
-            with_note(result, _UNCHECKED_PARAMETERS) if result.law == "compare/gradient" else result
             for result in results
         ]
     return report_of(map(cases.saved, results), settings)

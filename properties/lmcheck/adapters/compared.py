@@ -53,10 +53,6 @@ def subject_for(function: Any, reference: Any, inputs: Any, declared: Mapping[st
     return subject
 
 
-def has_unchecked_parameters(function: Any, reference: Any, inputs: Any) -> bool:
-    return False
-
-
 def device_of(function: Any, inputs: Any) -> str | None:
     """Where the given tensors are, if that is not the CPU."""
     weights = list(function.parameters()) if _is_module(function) else []

@@ -20,7 +20,7 @@ from lmcheck.engine.subject import Subject
 from lmcheck.inputs import domain
 from lmcheck.inputs.plan import Plan
 from lmcheck.runner.diagnosis import diagnose
-from lmcheck.runner.fitting import suspects_for
+from lmcheck.runner.fitting import answers_of, suspects_for
 from lmcheck.runner.refusals import Refusal, is_refusal, message_of, numbers_in, takes
 from lmcheck.runner.search import Search, Trial
 from lmcheck.runner.tasks import Settings, dtypes_for
@@ -29,7 +29,7 @@ Declared = dict[str, Any]
 #: Prepares the search of a law on a subject, in a dtype. It may raise Skip or Fault.
 Begin = Callable[[Subject, Law, str | None], Search]
 
-_MOST_STEPS, _MOST_AT_ONCE, _MOST_CANDIDATES, _MOST_DIAGNOSES = 10, 3, 100, 6
+_MOST_STEPS, _MOST_AT_ONCE, _MOST_CANDIDATES, _MOST_WEIGHED = 10, 3, 100, 6
 _SAMPLE, _SMALL_ENTRIES, _SMALL_SIZES = 16, 5000, 20_000
 #: A convention that leaves a fault behind must bring the answers this many times closer.
 _CLOSER = 30
@@ -83,6 +83,16 @@ class Conventions:
                     break
         known: tuple[Declared, bool] = self.subject.memo[self._key]
         return known
+
+    def instead(self, search: Search) -> Outcome | None:
+        """Return the outcome, under the declarations that it needs, of a law whose inputs the subject refused."""
+        plan = next(iter(search.source.boundaries), None)
+        if not (
+            isinstance(search.probe, ArrayProbe) and isinstance(plan, Plan) and takes(search, plan) is False
+        ):
+            return None
+        declared = self._of_the_first_law()[0]
+        return self._run(search, declared) if declared else None
 
     def insisting(self, dtype: str | None) -> Subject | None:
         """Return the subject with its dtypes declared, if it seems to refuse them all but only refuses some inputs."""
@@ -222,29 +232,46 @@ class Conventions:
         return {}
 
     def _for_a_wrong_answer(self, found: Outcome, failure: Trial) -> Outcome | None:
-        search, moved = found.search, []
+        """Return the conventions under which the law passes, or else those that leave the least wrong."""
+        search, hard = found.search, [failure.description]
+        tried: list[tuple[Declared, Search, Trial]] = []
         for change in self._candidates(found):
             declared = found.declared | change
             with suppress(Skip, Fault, UsageError):  # Some declarations do not go together.
                 other = self._under(search, declared)
-                again = _attempt(other, failure.description)
-                if _is_closer(again, failure):
+                if (again := _attempt(other, failure.description)) is None or is_refusal(again):
+                    continue
+                # An input that one candidate failed on is a quick test of the next.
+                if not any(
+                    trial and trial.comparison.failed
+                    for trial in [again, *(_attempt(other, each) for each in hard[1:])]
+                ):
                     outcome = self._run(search, declared)
-                    if outcome.failure is None and self._suits_the_first_law(outcome):
+                    if outcome.failure is not None:
+                        hard.append(outcome.failure.description)
+                    elif self._suits_the_first_law(outcome):
                         return outcome
-                    if outcome.failure and _fits_better(other, search, failure):
-                        return outcome
-                elif again and len(change) == 1 and not is_refusal(again) and _gap(again) != _gap(failure):
-                    moved.append((declared, other, again))
-        # Behind a gross fault no convention comes closer, but under the right one a known mistake fits exactly.
-        is_small = entries_in(failure.inputs) <= _SMALL_ENTRIES
-        if moved and is_small and failure.calls and not suspects_for(search.law, search.probe, failure):
-            for declared, other, again in moved[:_MOST_DIAGNOSES]:
-                # The mistakes that any function can make would fit by a detour: 1 + 0 · weight, say.
-                cause = diagnose(other, again) if again.comparison.failed else None
-                if cause and any(cause.startswith(own.description) for own in self.subject.kind.mistakes):
-                    return self._run(search, declared)
-        return None
+                    else:
+                        continue
+                tried.append((declared, other, again))
+        for declared, other, again in sorted(tried, key=lambda each: _gap(each[2]))[:_MOST_WEIGHED]:
+            if _is_closer(again, failure) and _fits_better(other, search, failure):
+                return self._run(search, declared)
+        return self._for_a_gross_fault(found, failure, tried)
+
+    def _for_a_gross_fault(
+        self, found: Outcome, failure: Trial, tried: list[tuple[Declared, Search, Trial]]
+    ) -> Outcome | None:
+        """Behind a gross fault no convention comes closer, but under the right one a known mistake fits."""
+        search = found.search
+        moved = [each for each in tried if each[2].comparison.failed and _gap(each[2]) != _gap(failure)]
+        if not (moved and failure.calls) or entries_in(failure.inputs) > _SMALL_ENTRIES:
+            return None
+        if suspects_for(search.law, search.probe, failure):
+            return None
+        misfits = [_misfit(other, again) for _, other, again in moved[:_MOST_WEIGHED]]
+        declared, other, again = moved[misfits.index(min(misfits))]
+        return self._run(search, declared) if min(misfits) < math.inf and diagnose(other, again) else None
 
     def _suits_the_first_law(self, found: Outcome) -> bool:
         search = found.search
@@ -347,6 +374,22 @@ def _gap(trial: Trial) -> float:
             size = np.abs(ours).sum() + np.abs(exact).sum()
             gaps.append(np.nan_to_num(np.abs(ours - exact).sum() / size, nan=1.0) if size else 0.0)
     return float(max(gaps, default=0.0)) or 1.0
+
+
+def _misfit(search: Search, failure: Trial) -> float:
+    """Return how far the answers are from those of the kind's nearest known mistake; infinity if none fits.
+
+    The mistakes that any function can make are left out, since they fit by a detour: 1 + 0 · weight, say.
+    """
+    misfits = [math.inf]
+    for suspect in suspects_for(search.law, search.probe, failure) if failure.calls else ():
+        theirs = answers_of(search.law, suspect.mutant, failure)
+        if theirs is not None and suspect.mistake in search.probe.kind.mistakes:
+            pairs = zip(failure.calls, theirs.calls, strict=True)
+            misfits.append(
+                sum(np.nansum(np.abs(a.output.astype(float) - b.output.astype(float))) for a, b in pairs)
+            )
+    return min(misfits)
 
 
 def _is_closer(trial: Trial | None, other: Trial | None) -> bool:

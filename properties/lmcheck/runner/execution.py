@@ -141,6 +141,10 @@ class Execution:
                 if trial is not None and not stale and trial.comparison.cause in ("", known["cause"]):
                     return self._expected(trial)
         self._search(search)
+        if search.worst is None and self.settings.explain:
+            with surviving("trying other declarations", self.broken):
+                if (outcome := self.conventions.instead(search)) is not None:
+                    search = outcome.search
         if search.worst is None:
             return self._untried(search)
         return replace(self._finding(search, search.worst), stale=stale)
@@ -179,7 +183,7 @@ class Execution:
             name in subject.kind.own_laws and not subject.declared
         ):
             return self._doubt("no input could be judged, so the law was never tried")
-        raise Skip("none of its inputs suits this subject")
+        raise Skip("the subject takes none of its inputs")
 
     def _doubt(self, doubt: str, **fields: Any) -> Result:
         """An inconclusive result with no input to show."""
@@ -308,7 +312,7 @@ class Execution:
         fields["note"] = trial.comparison.note or self.probe.note
         if search is not None:
             fields |= {"examples": search.examples, "left_out": search.left_out}
-            if not (fields["note"] or trial.comparison.failed or self.task.replay):
+            if not (fields["note"] or trial.comparison.failed or self.task.replay or search.left_out):
                 fields["note"] = search.source.note
         doubt = doubts.unsettled(search, self.settings) if search and not self.task.replay else None
         if doubt and trial.comparison.verdict in ("passed", "warned"):
