@@ -22,7 +22,7 @@ from lmcheck.engine.kind import Kind
 from lmcheck.engine.subject import Subject
 from lmcheck.runner import cases
 from lmcheck.runner.execution import execute
-from lmcheck.runner.reporting import report_of
+from lmcheck.runner.reporting import report_of, with_note
 from lmcheck.runner.tasks import DEFAULT_EXAMPLES, Settings, Task, joined, tasks_for
 from lmcheck.views import terminal
 
@@ -98,7 +98,7 @@ def compare(
     subject.memo.clear()  # It holds large arrays in a cycle, which Python would be slow to free.
     if target is None:
         results = [
-            replace(result, evidence=None, note=_NO_REPLAY)
+            with_note(replace(result, evidence=None), _NO_REPLAY)
             if result.evidence and cases.has_input(result.evidence)
             else result
             for result in results

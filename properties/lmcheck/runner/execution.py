@@ -144,7 +144,7 @@ class Execution:
         if search.worst is None and self.settings.explain:
             with surviving("trying other declarations", self.broken):
                 if (outcome := self.conventions.instead(search)) is not None:
-                    search = outcome.search
+                    search = self._assuming(outcome)
         if search.worst is None:
             return self._untried(search)
         return replace(self._finding(search, search.worst), stale=stale)
@@ -331,13 +331,20 @@ class Execution:
             return self._undeclared(search, trial, behind, fields)
         return self._failure(explained(search, trial, diagnosed=self.settings.explain), fields)
 
+    def _assuming(self, outcome: Outcome) -> Search:
+        self.probe, self.passes, self.assumed = (
+            outcome.search.probe,
+            outcome.search.passes,
+            plain(outcome.declared),
+        )
+        return outcome.search
+
     def _undeclared(self, search: Search, trial: Trial, behind: Outcome, fields: dict[str, Any]) -> Result:
         """The failure of a subject that lacks declarations: the fault that remains under them, or else the first."""
         declared = plain(behind.declared)
         fields["undeclared"] = declared or None
         if behind.failure is not None:
-            self.probe, self.passes, self.assumed = behind.search.probe, behind.search.passes, declared
-            found = explained(behind.search, behind.failure, diagnosed=True)
+            found = explained(self._assuming(behind), behind.failure, diagnosed=True)
             return self._failure(found, fields | {"worst_ratio": behind.failure.comparison.ratio})
         found, worst = explained(search, trial, diagnosed=False), behind.search.worst
         is_sure = (
@@ -382,6 +389,7 @@ class Execution:
             evidence["calls"] = found.calls
         elif self.passes.stored and not any(need.about == "history" for need in needs):
             evidence["passes"] = self.passes.stored
+        fields = {"undeclared": self.assumed or None} | fields
         explanation = {"details": tuple(details), "diagnosis": found.diagnosis, "cause": cause}
         return self.report(comparison.verdict, evidence=evidence, **explanation, **fields)
 

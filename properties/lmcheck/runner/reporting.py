@@ -38,4 +38,8 @@ def _with_device_note(result: Result, asked: str | None) -> Result:
     if result.device != "cpu" or (asked or "cpu").partition(":")[0] == "cpu":
         return result
     note = f'the device {asked!r} was not used. It applies to hf: models, and to array="torch" or "jax".'
+    return with_note(result, note)
+
+
+def with_note(result: Result, note: str) -> Result:
     return replace(result, note=f"{result.note} Also, {note}" if result.note else note)
