@@ -9,6 +9,7 @@ from itertools import cycle, islice
 import torch
 from common import row, table
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_map_only
 
 from lmcheck import UsageError
 from spoiling import SPOILERS, shows, status, with_spoiled_answer, with_spoiled_gradient
@@ -20,11 +21,19 @@ def call_of(info, dtype):
     """The operator as a function of its first tensor, with the largest of its first small samples."""
     torch.manual_seed(0)
     samples = [s for s in islice(info.sample_inputs("cpu", dtype), 12) if torch.is_tensor(s.input)]
-    samples = [s for s in samples if s.input.dtype == dtype and 1 < s.input.numel() <= 2000]
+    samples = [s for s in samples if s.input.layout == torch.strided and s.input.dtype == dtype]
+    samples = [s for s in samples if 1 < s.input.numel() <= 2000]
     if not samples:
         return None
     sample = max(samples, key=lambda s: s.input.numel())
-    return (lambda x: info.op(x, *sample.args, **sample.kwargs)), (sample.input.contiguous(),)
+
+    def operator(x):
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: t.to(x.dtype) if t.dtype == dtype else t, (sample.args, sample.kwargs)
+        )
+        return info.op(x.clone(), *args, **kwargs)
+
+    return operator, (sample.input.contiguous(),)
 
 
 def outcomes(info, dtype, spoilers):

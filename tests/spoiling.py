@@ -44,10 +44,10 @@ def with_spoiled_gradient(function, spoil):
 
 
 def shows(right, wrong, inputs, law):
-    """Whether the spoiling changes some result by over a fifth. This is worked out with no help from lmcheck."""
+    """Whether the spoiling changes some result by over a fifth, in float64 and with no help from lmcheck."""
 
     def results(function):
-        first = inputs[0].clone().requires_grad_(law == "gradient")
+        first = inputs[0].to(torch.float64, copy=True).requires_grad_(law == "gradient")
         outputs = [t for t in tree_leaves(function(first, *inputs[1:])) if torch.is_tensor(t)]
         if law != "gradient":
             return [t.double().nan_to_num(neginf=0) for t in outputs]

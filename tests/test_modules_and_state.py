@@ -59,6 +59,16 @@ def test_running_statistics_are_compared():
     )
 
 
+def test_running_statistics_must_not_move_in_eval_mode():
+    class Drifts(nn.BatchNorm1d):
+        def forward(self, x):
+            answer = super().forward(x)
+            self.running_mean = 0.9 * self.running_mean + 0.1 * x.mean(0)
+            return answer
+
+    assert status(Drifts(4).eval(), nn.BatchNorm1d(4).eval(), (torch.randn(9, 4),), VALUES) == "failed"
+
+
 def test_a_parameter_may_be_written_only_if_the_reference_writes_it():
     ids = (torch.tensor([[1, 5, 2]]),)
     assert status(nn.Embedding(9, 8, max_norm=1.0), nn.Embedding(9, 8, max_norm=1.0), ids, VALUES) == "passed"

@@ -26,7 +26,6 @@ from lmcheck.engine.judging import Judge
 from lmcheck.engine.measured import Measuring
 from lmcheck.engine.mistakes import Implementation, Mistake
 from lmcheck.engine.oracle import (
-    PARAMETERS,
     Arrays,
     Expectation,
     Oracle,
@@ -67,10 +66,11 @@ class Function(ArrayProbe):
 
     @property
     def may_change(self) -> Sequence[str]:
-        """A module may change its parameters only if the reference does, as an embedding with `max_norm` does."""
-        writes = self.oracle.habits.writes if isinstance(self.oracle, Measuring) else ()
-        is_written = any(path.startswith(PARAMETERS) for path in writes)
-        return [name for name in super().may_change if name != PARAMETERS or is_written]
+        """A module may change its weights only if the reference does, as a batch norm does in training."""
+        if not isinstance(self.oracle, Measuring):
+            return super().may_change
+        written = {path.partition("[")[0] for path in self.oracle.habits.writes}
+        return [*written, *self.domain.mutates]
 
     @cached_property
     def judge(self) -> Judge:

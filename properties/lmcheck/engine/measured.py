@@ -89,10 +89,10 @@ class Measuring:
         before = {path: np.array(self.bridge.receive(leaf)) for path, leaf in unwritten.items()}
         found = self._guarded(lambda: self._whole(sent, arguments))
         after = self._writable(sent)
-        for path in before:
-            if not identical(before[path], self.bridge.receive(after[path])):
-                self.habits.writes.add(path)
-                found |= {afterwards(path): after[path]} if cotangents is None else {}
+        self.habits.writes |= {
+            path for path in before if not identical(before[path], self.bridge.receive(after[path]))
+        }
+        found |= self._left(sent) if cotangents is None else {}
         return self._with_stopped_gradients(self._received(found), arguments, cotangents)
 
     def traced(
@@ -140,10 +140,7 @@ class Measuring:
     def _whole(self, sent: Inputs, arguments: Inputs) -> Leaves:
         """The outputs by their paths, and the gradients too if there is a cotangent."""
         if "cotangent" not in sent:
-            outputs, writes = self._outputs(sent), self.habits.writes
-            return outputs | {
-                afterwards(path): leaf for path, leaf in self._writable(sent).items() if path in writes
-            }
+            return self._outputs(sent) | self._left(sent)
         cotangent = sent["cotangent"]
         outputs, gradients = self.bridge.pullback(
             lambda moved: self._outputs(with_argument_leaves(sent, moved)),
@@ -157,12 +154,15 @@ class Measuring:
         return {path: found[path] for path in self.differentiable(arguments)}
 
     def _writable(self, sent: Inputs) -> Leaves:
-        """A module's counters, such as that of the batches it has seen, are left out."""
         found = argument_leaves({name: sent.get(name) for name in self.writable})
+        return {path: leaf for path, leaf in found.items() if hasattr(leaf, "dtype")}
+
+    def _left(self, sent: Inputs) -> Leaves:
+        """What the reference has left where it writes. A module's counters, such as of its batches, do not count."""
         return {
-            path: leaf
-            for path, leaf in found.items()
-            if hasattr(leaf, "dtype") and ("float" in str(leaf.dtype) or not path.startswith(BUFFERS))
+            afterwards(path): leaf
+            for path, leaf in self._writable(sent).items()
+            if path in self.habits.writes and ("float" in str(leaf.dtype) or not path.startswith(BUFFERS))
         }
 
     def _with_stopped_gradients(

@@ -80,6 +80,10 @@ class Search:
             self._draw(seed, settings.max_examples)
         if settings.boundaries and not (self.worst and self.worst.comparison.failed):
             self._settle()
+            if self.unanswered and self.examples:
+                self.probe.add_note(
+                    f"inputs that the reference cannot answer were left out. On one, {self.unanswered[0]}."
+                )
 
     def attempt(
         self, description: Any, probe: Probe | None = None, source: Source | None = None
