@@ -52,7 +52,7 @@ class ArrayProbe(Probe):
         modes = {} if kind.build else drawing.modes_for([entry for own in entries.values() for entry in own])
         return Space(
             tensors={name: e for name, own in entries.items() for e in own if isinstance(e, Tensor)},
-            arrays=[name for name, own in entries.items() if any(isinstance(e, Tensor | Fixed) for e in own)],
+            arrays=[name for name, own in entries.items() if any(map(_takes_any_layout, own))],
             choices={**kind.settings, **choices},
             modes={**modes, **kind.modes},
             domain=self.domain,
@@ -179,3 +179,7 @@ class ArrayProbe(Probe):
             if coarse and self.budget == "derived":
                 raise Skip(f"it answers {name} input in {coarse[0]}; {cure}")
             return
+
+
+def _takes_any_layout(entry: object) -> bool:
+    return isinstance(entry, Tensor) or (isinstance(entry, Fixed) and not entry.weights)

@@ -1,7 +1,6 @@
 """The inputs of the law of gradients: calls, each with an upstream gradient."""
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +14,6 @@ from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.function import Function
 from lmcheck.engine.kind import Kind
 from lmcheck.engine.sources import calls, every_setting, thorough
-from lmcheck.inputs import row_boundaries
 from lmcheck.inputs.plan import Plan
 from lmcheck.inputs.recipe import Recipe
 from lmcheck.inputs.source import Inputs, Source
@@ -27,17 +25,22 @@ def small(kind: Kind, plan: Plan, most: int = 5) -> Plan:
     return replace(plan, rows=tuple(min(size, 2) for size in plan.rows), sizes=sizes)
 
 
-def _interior(plan: Plan, far: float = 0.0) -> Plan:
-    """For a kind of rows, whose hardest values are not differentiated: masks, huge offsets, a cold temperature.
+def _interior(probe: ArrayProbe, plan: Plan, far: float = 0.0) -> Plan:
+    """A plan for a kind of rows, less its extremes: huge offsets and scales, and the coldest temperatures.
 
-    An offset is cut to `far`.
+    An offset is cut to `far`. A distribution also keeps away from 0, where a logarithm has no slope.
     """
-    if "width" not in plan.sizes:
+    if not probe.space.of_rows:
         return plan
     recipe = plan.recipe
-    scale = recipe.scale if 1e-3 <= recipe.scale <= 2 else 1.0
-    pattern, offset = "peaks" if recipe.pattern == "peaks" else "normal", max(-far, min(recipe.offset, far))
-    plan = replace(plan, recipe=Recipe(pattern, scale, offset)).unset("partner")
+    scale, offset = recipe.scale if 1e-3 <= recipe.scale <= 30 else 1.0, max(-far, min(recipe.offset, far))
+    pattern = "normal" if recipe.pattern == "rows_apart" else recipe.pattern
+    # A row with nothing in it has no gradient.
+    mask = "random" if recipe.mask == "row" else recipe.mask
+    recipe = replace(recipe, pattern=pattern, scale=scale, offset=offset, mask=mask, entries=())
+    if any(isinstance(tensor, Floats) and tensor.low == 0 for tensor in probe.space.tensors.values()):
+        recipe = Recipe(pattern if pattern in ("peaks", "zeros", "ties") else "normal", min(scale, 2), offset)
+    plan = replace(plan, recipe=recipe).unset("partner")
     return plan.unset("temperature") if plan.settings.get("temperature", 1) < 0.5 else plan
 
 
@@ -79,19 +82,13 @@ def _cotangents(probe: Function, plan: Plan, call: Inputs) -> dict[str, Array]:
     return cotangents
 
 
-def _rows_for_gradients(probe: ArrayProbe, arrays: Sequence[str]) -> Iterable[Plan]:
-    yield from row_boundaries.for_gradients(probe.space, arrays)
-    yield from probe.kind.boundaries(probe.space, **probe.subject.conventions)
-
-
 def gradient_calls(probe: Function) -> Source:
     shared: dict[str, Any] = {"extend": _with_cotangent, "extra_arrays": ["cotangent"]}
     if probe.subject.backward is not None:
-        return calls(every_setting, adjust=lambda plan: small(probe.kind, _interior(plan), 3), **shared)(
-            probe
+        given = calls(
+            every_setting, adjust=lambda plan: small(probe.kind, _interior(probe, plan), 3), **shared
         )
-    if probe.space.of_rows:
-        return calls(_rows_for_gradients, adjust=partial(_interior, far=_past_overflow(probe)), **shared)(
-            probe
-        )
-    return calls(thorough, share=0.25, **shared)(probe)
+    else:
+        adjust = partial(_interior, probe, far=_past_overflow(probe))
+        given = calls(thorough, share=0.05 if probe.space.of_rows else 0.25, adjust=adjust, **shared)
+    return given(probe)

@@ -31,6 +31,7 @@ class Mistake:
     """`variants` take the kind's arguments and declarations.
 
     Those of a mistake in the `backward` pass take the cotangent first, and give the gradients by name.
+    `results` names the only gradients that it spoils, if that is known.
     """
 
     description: str
@@ -39,6 +40,7 @@ class Mistake:
     declared: Mapping[str, Any] = field(default_factory=dict)
     parameter: Parameter | None = None
     backward: bool = False
+    results: Sequence[str] | None = None
 
 
 def mistake(

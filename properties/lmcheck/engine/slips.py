@@ -108,7 +108,9 @@ def of_forward(right: Right, arguments: Inputs) -> Iterator[Mistake]:
         bounds = (_before(slip, [name], _each(bound)) for bound in (_clamped, _capped, _floored))
         yield _mistake(f"`{name}` is clamped", *bounds, fit=_LARGE)
         yield _mistake(
-            f"`{name}` is multiplied by a constant", _before(slip, [name], _each(_scaled)), fit=_FACTOR
+            f"it acts as if `{name}` is multiplied by a constant",
+            _before(slip, [name], _each(_scaled)),
+            fit=_FACTOR,
         )
     for dimension in dict.fromkeys(name for tensor in right.tensors.values() for name in tensor.dimensions):
         for words, kept, fit in _SHORT:
@@ -210,7 +212,9 @@ def _of_arguments(slip: Slip, arguments: Inputs, where: str) -> Iterator[Mistake
 
 
 def _mistake(words: str, *slips: Slip, fit: Parameter | None = None) -> Mistake:
-    return Mistake(words, "formula", slips, parameter=fit, backward=slips[0].backward)
+    return Mistake(
+        words, "formula", slips, parameter=fit, backward=slips[0].backward, results=slips[0].results
+    )
 
 
 def _before(slip: Slip, names: Sequence[str], change: Change) -> Slip:

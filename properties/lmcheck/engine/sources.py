@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from lmcheck.core.errors import OutOfDomain
 from lmcheck.engine.array_probe import ArrayProbe
-from lmcheck.inputs import boundaries, row_boundaries
+from lmcheck.engine.memory_growth import too_steep
+from lmcheck.inputs import boundaries, large_sizes, row_boundaries
 from lmcheck.inputs.plan import Plan
 from lmcheck.inputs.random_plans import plans
 from lmcheck.inputs.shrinking import simpler
@@ -31,12 +33,15 @@ def every_setting(probe: ArrayProbe, arrays: Sequence[str]) -> Iterable[Plan]:
 
 
 def thorough(probe: ArrayProbe, arrays: Sequence[str]) -> Iterable[Plan]:
-    """Every class of input."""
+    """Every class of input, up to the largest declared sizes."""
     space = probe.space
     if probe.kind.is_fixed:
         return boundaries.as_given(space, arrays)
-    shared = row_boundaries.thorough(space, arrays) if space.of_rows else boundaries.thorough(space, arrays)
-    return chain(shared, probe.kind.boundaries(space, **probe.subject.conventions))
+    shared = boundaries.thorough
+    if space.of_rows:
+        shared = row_boundaries.for_gradients if "cotangent" in arrays else row_boundaries.thorough
+    own = probe.kind.boundaries(space, **probe.subject.conventions)
+    return chain(shared(space, arrays), own, large_sizes.plans(space, past_chunks=probe.budget == "measured"))
 
 
 def calls(
@@ -61,14 +66,22 @@ def calls(
             plan = adjust(plan if plan.focus or not space.of_rows else replace(plan, focus=space.floats))
             if space.of_rows and space.library == "jax":
                 plan = row_boundaries.in_a_common_shape(plan)
-            return fit(probe.kind.arrange(plan))
+            arranged = probe.kind.arrange(plan)
+            return fit(replace(arranged, sizes=plan.sizes, rows=plan.rows) if plan.uncapped else arranged)
 
         def build(plan: Plan) -> Inputs:
-            return extend(probe, plan, probe.build(plan))
+            # A plan that was made under other declarations may break the kind's rule for sizes.
+            valid = plan if space.of_rows or space.valid(plan.sizes) else space.fit(plan)
+            if valid is None:
+                raise OutOfDomain
+            if reason := too_steep(probe, valid):
+                made.unreached = reason
+                raise OutOfDomain
+            return extend(probe, valid, probe.build(valid))
 
         drawn = plans(space, arrays, large=share >= 0.2).map(first_fit).filter(lambda plan: plan is not None)
         fixed = list(_distinct(map(first_fit, listing(probe, arrays))))
-        return Source(
+        made = Source(
             drawn if fixed and not probe.kind.is_fixed else None,
             fixed,
             build,
@@ -78,7 +91,9 @@ def calls(
             probe.part,
             _extent(space, fixed) if listing is thorough and not extra_arrays else None,
             lambda plan: _distinct(map(fit, _resized(plan))),
+            large_sizes.unreached(space) if listing is thorough else None,
         )
+        return made
 
     return source
 
@@ -128,4 +143,4 @@ def _extent(space: Space, plans: Sequence[Plan]) -> str | None:
         many = f"{rows:,} rows or " if rows > 1 else ""
         return f"inputs go up to {many}a width of {width:,}, under a cap of {cap:,} entries."
     sizes = ", ".join(f"{name} = {max(plan.sizes[name] for plan in plans):,}" for name in space.dimensions)
-    return f"sizes go up to {sizes}, each in its turn, within the declarations and the cap on cost."
+    return f"sizes go up to {sizes}, each in its turn. Declare `sizes` to have larger ones tried."

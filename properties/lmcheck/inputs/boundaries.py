@@ -9,12 +9,34 @@ from typing import Any
 from lmcheck.core.memory import LAYOUTS, SWAPS
 from lmcheck.inputs.drawing import HIDDEN, IGNORED, PROMPT, REDRAWN, SHARED
 from lmcheck.inputs.plan import VOCABULARIES, Plan
-from lmcheck.inputs.recipe import Recipe
+from lmcheck.inputs.recipe import UNEVEN, Recipe
 from lmcheck.inputs.space import Space
 from lmcheck.inputs.specs import Floats, Ids, Mask, Tensor
 
 #: Not every tile is a power of two, so 193 is one past those of 24, 48, 96 and 192.
-_EDGES = (1, 2, 8, 16, 17, 33, 64, 65, 127, 128, 129, 193, 257, 513, 1025, 2049, 4097, VOCABULARIES[0])
+#: 12 and 14 are common counts of heads, which fill one block of 8 and part of another.
+_EDGES = (
+    1,
+    2,
+    8,
+    12,
+    14,
+    16,
+    17,
+    33,
+    64,
+    65,
+    127,
+    128,
+    129,
+    193,
+    257,
+    513,
+    1025,
+    2049,
+    4097,
+    VOCABULARIES[0],
+)
 #: JAX compiles anew for each shape.
 _FEW_EDGES = (1, 129, 4097)
 _VALUES = (
@@ -22,6 +44,7 @@ _VALUES = (
     *(Recipe(offset=offset) for offset in (1000, -1000)),
     Recipe("zeros"),
     Recipe("ties"),
+    *map(Recipe, UNEVEN),
     Recipe(spike="first", height=30),
     Recipe(mask="random"),
 )
@@ -107,16 +130,25 @@ def all_set(space: Space, turn: int) -> dict[str, Any]:
     }
 
 
-def swept_sizes(space: Space, name: str) -> list[int]:
-    """The sizes that one dimension takes: the edges of tiles, and whatever was declared."""
+def listed_sizes(space: Space, name: str) -> Sequence[int]:
+    """The declared sizes of one dimension, if they are few enough to try them all."""
     declared = space.domain.sizes.get(name, ())
-    if 0 < len(declared) <= len(_EDGES):
-        return list(declared)
-    edges = [*(_FEW_EDGES if space.library == "jax" else _EDGES), *declared[-1:]]
+    return declared if len(declared) <= len(_EDGES) else ()
+
+
+def swept_sizes(space: Space, name: str) -> list[int]:
+    """The sizes that one dimension takes at little cost: the edges of tiles, and whatever was declared."""
+    if listed := listed_sizes(space, name):
+        return [size for size in listed if space.growth(name).at(size) <= 10 * space.cap]
+    edges = [*(_FEW_EDGES if space.library == "jax" else _EDGES), *space.domain.sizes.get(name, ())[-1:]]
     sizes = {space.domain.nearest(name, edge) for edge in edges}
-    within_cap = {size for size in sizes if size <= space.largest[name]}
-    last = max((size for size in sizes if size <= space.furthest[name]), default=None)
-    return sorted(within_cap if last is None else within_cap | {last})
+    return sorted(size for size in sizes if size <= space.largest[name])
+
+
+def at_size(space: Space, name: str, size: int) -> Plan:
+    """Small values keep a long sum of products near 1, where a softmax or a gate still responds to it."""
+    recipe = Recipe(scale=min(1, 2 * size**-0.25))
+    return replace(ordinary(space), recipe=recipe, focus=space.floats, seed=size).sized(**{name: size})
 
 
 def within(space: Space, most: float, plans: Iterable[Plan]) -> Iterator[Plan]:
@@ -163,10 +195,10 @@ def _sizes(space: Space, base: Plan) -> Iterator[Plan]:
         yield from _affordable(space, base.sized(**dict.fromkeys(space.dimensions, size)))
     sweeps = [(size, name) for name in space.dimensions for size in swept_sizes(space, name)]
     for turn, (size, name) in enumerate(sorted(sweeps)):
-        # Small values keep a long sum of products near 1, where a softmax or a gate still responds to it.
-        plan = replace(base, recipe=Recipe(scale=min(1, 2 * size**-0.25)), focus=space.floats, seed=size)
-        plan = plan.sized(**{name: size})
+        plan = at_size(space, name, size)
         yield plan
+        if size == 14:
+            yield plan.set(**all_set(space, turn))
         if size in (129, swept_sizes(space, name)[-1]):
             ending = tuple(own for own in space.floats if space.tensors[own].dimensions[-1:] == [name])
             other = plan.set(**all_set(space, turn)).set(**{HIDDEN: "left"})

@@ -1,6 +1,7 @@
 """The inputs that a subject is made for, as its declarations narrow them."""
 
 import bisect
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -89,6 +90,7 @@ def _allowed(name: str, value: Any) -> Sequence[int]:
         value = range(*limits) if all(map(_is_size, limits)) else value
     if isinstance(value, range):
         rising = value if value.step > 0 else value[::-1]
+        rising = range(rising.start, min(rising.stop, sys.maxsize), rising.step)  # A longer one has no len().
         allowed: Sequence[int] = rising[bisect.bisect_left(rising, 1) :]
     elif all(map(_is_size, _listed(value))):
         allowed = sorted({int(size) for size in _listed(value)})

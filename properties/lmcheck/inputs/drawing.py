@@ -52,7 +52,7 @@ def draw(specs: Mapping[str, object], plan: Plan, precision: Precision) -> Input
     earlier: dict[str, Array] = {}
     for stream, (name, spec) in enumerate(specs.items()):
         if isinstance(spec, Fixed):
-            inputs[name] = _fixed(spec, plan, precision, name)
+            inputs[name] = _fixed(spec, plan, precision, name, stream)
             continue
         if not isinstance(spec, Tensor):
             inputs[name] = spec
@@ -95,6 +95,15 @@ def clipped(array: Array, limit: float, precision: Precision) -> Array:
     own = precision_like(array, precision)
     copy = clone(array)
     copy[...] = np.where(np.isfinite(array), own.clip(array, -limit, limit), array)
+    return copy
+
+
+def scaled(array: Array, factor: float) -> Array:
+    """The same view, with each entry multiplied if it is floating."""
+    if not is_floating(array):
+        return array
+    copy = clone(array)
+    copy[...] = array.astype(np.float64) * factor
     return copy
 
 
@@ -150,19 +159,28 @@ def in_prompt(shape: Shape) -> Array:
     return np.arange(size).reshape(shape) < 9 * size // 10
 
 
-def _fixed(spec: Fixed, plan: Plan, precision: Precision, name: str) -> Any:
-    generator = plan.generator(60)
+def _fixed(spec: Fixed, plan: Plan, precision: Precision, name: str, stream: int) -> Any:
+    generator = plan.generator(60 + stream)
 
     def placed(array: Array) -> Array:
         floating = is_floating(array) and array.size > 0
         if floating and spec.weights and plan.settings.get(REDRAWN) and (array == array.flat[0]).all():
-            # Gains of 1 and biases of 0 would hide a fault in how they are used.
-            array = (array.astype(np.float64) + generator.uniform(0.1, 0.6, array.shape)).astype(array.dtype)
+            array = _varied(array, generator)
         if floating and spec.cast:
             array = precision.round(array)
         return lay_out(array, plan.layout(name)) if name in plan.layouts else array
 
     return map_arrays(placed, spec.arrays)
+
+
+def _varied(constant: Array, generator: np.random.Generator) -> Array:
+    """Other entries in the same layout, since gains of 1 and biases of 0 hide a fault in how they are used.
+
+    Each is a share of the constant, or of 1 if that is 0. So a variance stays positive, and a rate below 1.
+    """
+    varied = np.empty_like(constant)
+    varied[...] = (float(constant.flat[0]) or 1.0) * generator.uniform(0.3, 0.8, constant.shape)
+    return varied
 
 
 def _require_valid(spec: Tensor, array: Array) -> None:

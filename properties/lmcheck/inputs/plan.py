@@ -34,7 +34,7 @@ class Plan:
 
     The tensors in `focus` follow the `recipe`, and the others are normal draws; a kind that builds its own
     calls decides that itself. What `layouts` leaves out is contiguous. `settings` holds the choices and modes
-    that do not take their first value.
+    that do not take their first value. An `uncapped` plan keeps its sizes, whatever they cost.
     """
 
     sizes: Sizes = field(default_factory=dict)
@@ -44,6 +44,7 @@ class Plan:
     layouts: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
+    uncapped: bool = False
 
     @property
     def width(self) -> int:

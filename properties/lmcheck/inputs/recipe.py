@@ -10,6 +10,9 @@ from lmcheck.core.precision import Array, Precision
 from lmcheck.inputs.source import Need
 
 PATTERNS = ("zeros", "ramp", "normal", "ties", "descending", "rows_apart")
+#: Patterns in which each column, or each row, takes the next of `_UNEVEN_SCALES`.
+UNEVEN = ("uneven_columns", "uneven_rows")
+_UNEVEN_SCALES = np.array([1.0, 100.0, 1e-3, 0.03])
 SPIKES = ("last", "first", "middle")
 MASKS = ("first", "last", "leading", "trailing", "random", "all_but_one", "row")
 
@@ -89,6 +92,8 @@ class Recipe:
         yield Need(f"a common offset, here {self.offset:g}"), replace(self, offset=0.0)
         if self.pattern == "rows_apart":
             yield Need("a common offset, here ±1000"), replace(self, pattern="normal")
+        if self.pattern in UNEVEN:
+            yield Need("entries of very different sizes"), replace(self, pattern="normal")
         if self.pattern == "ties":
             yield Need("equal entries, or exact zeros"), replace(self, pattern="normal")
         yield Need(f"a dominant entry in the {self.spike} place"), replace(self, spike=None, height=None)
@@ -109,6 +114,9 @@ class Recipe:
         draws = np.random.default_rng([seed, stream]).standard_normal(shape)
         if self.pattern == "rows_apart":
             return np.asarray(draws + 1000.0 * (row % 3 - 1))
+        if self.pattern in UNEVEN:
+            places = row if self.pattern == "uneven_rows" else np.arange(width)
+            return np.asarray(draws * _UNEVEN_SCALES[places % len(_UNEVEN_SCALES)])
         if self.pattern == "peaks":
             # Two entries share nearly all of the softmax, so that even half precision resolves them.
             draws -= math.log(width) + 6

@@ -7,7 +7,7 @@ from itertools import product
 from lmcheck.core.memory import LAYOUTS
 from lmcheck.inputs.boundaries import all_set, each_layout, each_setting
 from lmcheck.inputs.plan import VOCABULARIES, WIDTHS, Mode, Plan, of_rows
-from lmcheck.inputs.recipe import MASKS, SPIKES
+from lmcheck.inputs.recipe import MASKS, SPIKES, UNEVEN
 from lmcheck.inputs.space import Space
 
 #: How the second of two arrays relates to the first.
@@ -35,12 +35,16 @@ def thorough(space: Space, arrays: Sequence[str]) -> Iterator[Plan]:
 
 
 def for_gradients(space: Space, arrays: Sequence[str]) -> Iterator[Plan]:
-    """Moderate values, since a gradient has no meaning at a mask and little at a huge offset."""
+    """The classes of `thorough`, with fewer sizes and with no extreme offset or scale."""
     yield from (ORDINARY, CUBE, of_rows((), 1), of_rows((3,), 2))
-    yield from (of_rows((3,), width, scale=scale) for width in (5, 129) for scale in (1e-3, 0.1, 2))
+    yield from (of_rows((3,), width, scale=scale) for width in (5, 129) for scale in (1e-3, 0.1, 2, 8))
     yield from (ORDINARY.valued(offset=offset) for offset in (1000, -1000))
+    yield from (of_rows((3,), 5, pattern) for pattern in ("zeros", "ties", *UNEVEN))
+    yield from (ORDINARY.valued(spike="first", height=height) for height in (12, 110))
+    yield from (ORDINARY.valued(mask=mask) for mask in ("first", "random", "all_but_one"))
+    yield from (of_rows((2,), 257, mask=mask) for mask in ("leading", "trailing"))
     yield from _layouts(space, arrays)
-    yield from each_setting(space, [CUBE, of_rows((3,), 129, scale=2.0)], CUBE)
+    yield from each_setting(space, [CUBE, CUBE.valued(mask="random"), of_rows((3,), 129, scale=2.0)], CUBE)
     yield from (ORDINARY.set(ignored=form) for form in IGNORED.values)
     yield from (of_rows((rows,), 3).set(ignored="some") for rows in (33, 257, 4097))
     for width in (33, 64, 129, 257, 1025, 4097, VOCABULARIES[0]):
@@ -60,7 +64,8 @@ def in_a_common_shape(plan: Plan) -> Plan:
 
     129 and 4,097 end in a partial block of any size.
     """
-    if plan.size == 1 or plan.width in VOCABULARIES or plan.rows in ((1025,), (20_000,), (70_001,)):
+    is_large = plan.uncapped or plan.width in VOCABULARIES or plan.rows in ((1025,), (20_000,), (70_001,))
+    if plan.size == 1 or is_large:
         return plan
     if plan.width > 513:
         return plan.shaped((2, 4096 if plan.width == 4096 else 4097))
@@ -78,6 +83,7 @@ def _values() -> Iterator[Plan]:
     yield from (of_rows((3,), 129, scale=scale) for scale in (1e-9, 1e-6, 1e-3, 0.1, 8, 30, 300, 1e4, 1e8))
     yield from (ORDINARY.valued(scale=scale) for scale in (1e-6, 1e-3, 300))
     yield from (ORDINARY.valued(spike="first", height=height) for height in (12, 20, 40, 110, 800))
+    yield from (of_rows((3,), width, pattern) for pattern in UNEVEN for width in (5, 129))
     for mask in MASKS:
         yield ORDINARY.valued(mask=mask)
         yield of_rows((3,), 129, mask=mask, offset=-2e4 if mask == "random" else 0.0)
@@ -109,7 +115,7 @@ def _settings(space: Space) -> Iterator[Plan]:
 
 def _sizes(space: Space) -> Iterator[Plan]:
     declared = space.domain.sizes
-    for width in (*WIDTHS, *declared.get("width", ())[:32], *declared.get("width", ())[-1:]):
+    for width in (*WIDTHS, *declared.get("width", ())[:32]):
         yield of_rows((3,) if width < 200 else (2,), width, spike="last", seed=width)
     yield from (of_rows((2,), 4097, spike=spike, height=110) for spike in SPIKES)
     yield from (of_rows((2,), 4097, "ramp"), of_rows((2,), 4097, scale=1e-4))

@@ -16,7 +16,7 @@ class Need(NamedTuple):
     about: Literal["size", "layout", "values", "option", "history"] = "values"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
     """Descriptions of inputs: `boundaries` on every run, then draws from `strategy`.
 
@@ -24,7 +24,7 @@ class Source:
     descriptions, each with the feature that it lacks; without it Hypothesis does the shrinking.
     `share` scales the number of random examples. `part` cuts inputs down to what one wrong entry depends on.
     `note` tells the reader of a report how far the inputs went. `resized` gives the same input at other sizes.
-    `unreached` says which declared size could not be tried, which makes the law inconclusive.
+    `unreached` says which size could not be tried, which makes the law inconclusive; `build` may set it.
     """
 
     strategy: st.SearchStrategy[Any] | None

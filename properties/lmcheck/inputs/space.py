@@ -1,5 +1,6 @@
 """The plans that one subject can be given, and how any other plan is made to fit."""
 
+import bisect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from lmcheck.core.errors import UsageError
 from lmcheck.inputs.domain import Domain
+from lmcheck.inputs.growth import Growth
 from lmcheck.inputs.plan import VOCABULARIES, Mode, Plan
 from lmcheck.inputs.specs import Floats, Sizes, Tensor
 
@@ -18,7 +20,6 @@ MOST_ENTRIES = 2**19
 MOST_WORK = 2_000_000
 #: Inputs past this many entries are refused.
 TOO_LARGE = 2**25
-_PAST_A_CHUNK = 129
 _ORDINARY = (3, 5, 7, 6, 4, 9, 10, 11)
 
 
@@ -40,6 +41,7 @@ class Space:
     library: str = "numpy"
     ranks: Sequence[int] = ()
     usual: Sizes = field(default_factory=dict)
+    _growths: dict[tuple[str, int | None], Growth] = field(default_factory=dict, init=False)
 
     @cached_property
     def of_rows(self) -> bool:
@@ -64,8 +66,7 @@ class Space:
             raise UsageError(
                 "No sizes satisfy both the declared `sizes` and the rules of this kind's shapes."
             )
-        entries = sum(math.prod(t.shape_at(sizes, (sizes.get("rows", 1),))) for t in self.tensors.values())
-        if entries > TOO_LARGE:
+        if (entries := self.entries(sizes)) > TOO_LARGE:
             raise UsageError(
                 f"The smallest inputs of these sizes have {entries:,} entries, and the limit is {TOO_LARGE:,}. "
                 "Allow smaller sizes."
@@ -73,19 +74,43 @@ class Space:
         return sizes
 
     @cached_property
-    def largest(self) -> dict[str, int]:
-        """How large each dimension may be while the others are ordinary."""
-        cap = max(MOST_WORK, 4 * self.work(self.ordinary))
-        return {name: self._largest(name, cap) for name in self.dimensions}
+    def cap(self) -> float:
+        """The most work in one call, for all but a few inputs."""
+        return max(MOST_WORK, 4 * self.work(self.ordinary))
 
     @cached_property
-    def furthest(self) -> dict[str, int]:
-        """A reference that loops meets the cap before its first chunk ends, so a few inputs may cost ten times it."""
-        cap = 10 * max(MOST_WORK, 4 * self.work(self.ordinary))
-        return {
-            name: size if size >= _PAST_A_CHUNK else min(self._largest(name, cap), _PAST_A_CHUNK)
-            for name, size in self.largest.items()
-        }
+    def largest(self) -> dict[str, int]:
+        """How large each dimension may be while the others are ordinary."""
+        return {name: self.growth(name).largest(self.cap, VOCABULARIES[-1] + 1) for name in self.dimensions}
+
+    def stretched(self, name: str, size: int, others: int | None = None) -> Sizes | None:
+        """The valid sizes nearest to this one, with the rest ordinary or at most `others`."""
+        rest = {other: min(usual, others or usual) for other, usual in self.ordinary.items()}
+        return self._solved(rest | {name: size}, held=name)
+
+    def growth(self, name: str, others: int | None = None) -> Growth:
+        """How the work grows with one dimension, as measured at a few small sizes."""
+        if (name, others) not in self._growths:
+            start, allowed = self.ordinary[name], self.domain.sizes.get(name, ())
+            space = self
+            if allowed and allowed[-1] > 4 * start and bisect.bisect(allowed, 4 * start) < 3:
+                # So few sizes show no trend. Only the reference is run, so others can be borrowed.
+                freed = {other: sizes for other, sizes in self.domain.sizes.items() if other != name}
+                space = replace(self, domain=replace(self.domain, sizes=freed), usual=self.ordinary)
+            growth = Growth()
+            # At the smallest sizes another array may be the largest, and hide the trend.
+            for times in (1, 2, 4, 16, 64):
+                if times > 4 and growth.at(start * times) > self.cap / 8:
+                    break
+                if (sizes := space.stretched(name, start * times, others)) is not None:
+                    growth.add(sizes[name], self.work(sizes))
+            self._growths[name, others] = growth
+        return self._growths[name, others]
+
+    def entries(self, sizes: Sizes) -> int:
+        """How many entries the inputs have at these sizes."""
+        rows = (sizes.get("rows", 1),)
+        return sum(math.prod(tensor.shape_at(sizes, rows)) for tensor in self.tensors.values())
 
     def affordable(self, sizes: Sizes) -> bool:
         """Each large dimension uses up a share of the cap, measured in logarithms since their costs multiply."""
@@ -129,7 +154,7 @@ class Space:
         if rank == 1 and self.domain.nearest("rows", 1) > 1 and not self.ranks:
             rank = 2
         sizes = self._solved({"rows": count if rank > 1 else 1, "width": plan.width})
-        if sizes is not None and sizes["rows"] * sizes["width"] > MOST_ENTRIES:
+        if sizes is not None and sizes["rows"] * sizes["width"] > MOST_ENTRIES and not plan.uncapped:
             shorter = "rows" if sizes["width"] != plan.width or sizes["rows"] == count > 3 else "width"
             other = sizes["rows"] * sizes["width"] // sizes[shorter]
             sizes = self._solved({**sizes, shorter: MOST_ENTRIES // other})
@@ -139,7 +164,7 @@ class Space:
             return plan.sized(width=sizes["width"])
         return plan.shaped((*_factored(sizes["rows"], rank - 1), sizes["width"]))
 
-    def _solved(self, wanted: Sizes, *, first: bool = False) -> Sizes | None:
+    def _solved(self, wanted: Sizes, *, first: bool = False, held: str = "") -> Sizes | None:
         """Snap each size to an allowed one. If the kind's rule then fails, move as few as will mend it."""
 
         def completed(sizes: Sizes) -> dict[str, int]:
@@ -149,7 +174,9 @@ class Space:
         if self.valid(completed(sizes)):
             return completed(sizes)
         # Sizes that were asked for on purpose are the last to move.
-        names = sorted(sizes, key=lambda name: not first and sizes[name] != self.ordinary[name])
+        names = sorted(
+            sizes, key=lambda name: (name == held, not first and sizes[name] != self.ordinary[name])
+        )
         for count in range(1, 4):
             for moved in combinations(names, count):
                 for values in product(*(list(self._near(name, sizes)) for name in moved)):
@@ -162,21 +189,6 @@ class Space:
         guesses = {*range(size - 8, size + 17), *sizes.values(), *self.domain.sizes.get(name, ())[:16]}
         allowed = {self.domain.nearest(name, guess) for guess in guesses} - {size}
         yield from sorted(allowed, key=lambda other: (abs(other - size), -other))
-
-    def _largest(self, name: str, cap: float) -> int:
-        """Work is taken to be at most quadratic in one size, so three small trials predict it."""
-        start = self.ordinary[name]
-        trials = [self._solved({**self.ordinary, name: start * times}) for times in (1, 2, 4)]
-        points = {sizes[name]: self.work(sizes) for sizes in trials if sizes is not None}
-        if len(points) < 3:
-            return int(start * cap / max(points[start], 1))
-        (a, at_a), (b, at_b), (c, at_c) = points.items()
-        slope = max((at_b - at_a) / (b - a), 0)
-        curve = max(((at_c - at_b) / (c - b) - slope) / (c - a), 0)
-        size = VOCABULARIES[-1] + 1
-        while size > start and at_a + (size - a) * (slope + curve * (size - b)) > cap:
-            size = size * 15 // 16
-        return max(size, start)
 
 
 def dimensions_of(tensors: Mapping[str, Tensor]) -> list[str]:

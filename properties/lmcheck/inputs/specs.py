@@ -137,8 +137,8 @@ class Mask(Tensor):
 class Fixed:
     """These very values: an array, or a tree of them, of which only the layout varies.
 
-    If `cast`, floats take the dtype under test. `weights` marks a module's parameters, some of which may be
-    drawn again.
+    If `cast`, floats take the dtype under test. `weights` marks a module's parameters or buffers: they keep their
+    layout, and those that are constant floats are also tried with other values.
     """
 
     value: Any

@@ -2,15 +2,30 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from lmcheck.core.describe import number
 from lmcheck.core.errors import OutOfDomain
-from lmcheck.core.memory import entries_in
+from lmcheck.core.memory import entries_in, map_arrays
 from lmcheck.engine.array_probe import ArrayProbe
+from lmcheck.engine.function import Function
 from lmcheck.engine.kind import Law
 from lmcheck.engine.shared_laws import laws_of
-from lmcheck.runner.fitting import Suspect, answers_of, explains, is_rounded_down, reproduces, suspects_for
+from lmcheck.inputs.drawing import scaled
+from lmcheck.inputs.plan import Plan
+from lmcheck.inputs.specs import Fixed, Floats
+from lmcheck.runner.fitting import (
+    Suspect,
+    answers_of,
+    explains,
+    is_general,
+    is_nearer_to_exact,
+    is_rounded_down,
+    reproduces,
+    suspects_for,
+)
 from lmcheck.runner.search import Search, Trial, evaluate
 
 _FRESH_SEEDS = (101, 102, 103, 104)
@@ -24,6 +39,8 @@ _HITS_FOR_A_MISS = 8
 _BOTH_FAIL = 0.25
 
 _ENOUGH_NUMBERS = 8
+#: The failing input is also tried at these scales. The last is below the root of any usual eps.
+_SCALES, _HALF_SCALES = (0.37, 1e-7), (0.37, 1e-3)
 
 
 def diagnose(search: Search, failure: Trial) -> str | None:
@@ -76,6 +93,10 @@ def _examined(search: Search, failure: Trial, suspects: list[Suspect]) -> list[S
         suspects = [suspect for suspect in suspects if suspect.misses <= 2 + suspect.hits]
         if not suspects:
             break
+    general = [s for s in suspects if is_general(probe, s.mistake) and s.misses < math.inf]
+    for trial in _rescaled(search, failure) if general else ():
+        _score(search.law, search, trial, general)
+    suspects = [s for s in suspects if s.doubts <= s.hits and (s.by_numbers or not s.unexplained)]
     least = 1 if isinstance(probe, ArrayProbe) and not probe.kind.is_fixed else 0
     if isinstance(probe, ArrayProbe) and probe.kind.is_fixed and _is_few_numbers(failure):
         suspects = [suspect for suspect in suspects if suspect.value is None]
@@ -95,19 +116,49 @@ def _score(law: Law, search: Search, trial: Trial, suspects: list[Suspect]) -> N
         theirs = answers_of(law, suspect.mutant, trial)
         if explains(search.probe, trial, theirs):
             suspect.hits += 1
+            suspect.by_numbers |= math.isfinite(trial.comparison.ratio) or not isinstance(
+                search.probe, Function
+            )
         elif theirs is not None and not reproduces(search.probe, trial, theirs):
             suspect.misses += _miss(search, suspect, trial, theirs)
+            suspect.unexplained += not (math.isfinite(trial.comparison.ratio) or theirs.comparison.failed)
+        elif theirs is not None and is_general(search.probe, suspect.mistake):
+            suspect.doubts += is_nearer_to_exact(search.probe, trial, theirs)
 
 
 def _miss(search: Search, suspect: Suspect, ours: Trial, theirs: Trial) -> float:
     """How much it counts against a suspect that it gave another answer than the subject."""
     failures = ours.comparison.failed + theirs.comparison.failed
-    is_general = isinstance(search.probe, ArrayProbe) and suspect.mistake not in search.probe.kind.mistakes
     both_finite = math.isfinite(ours.comparison.ratio + theirs.comparison.ratio)
     # The mistakes that any function can make are so many that one may fit most inputs by chance.
-    if failures and is_general and both_finite:
+    if failures and is_general(search.probe, suspect.mistake) and (both_finite or not ours.comparison.failed):
         return math.inf
     return (0, 1, _BOTH_FAIL)[failures]
+
+
+def _rescaled(search: Search, failure: Trial) -> Iterator[Trial]:
+    """The failing input with smaller values, for a user's function.
+
+    At one scale, a floor that is never reached looks like an eps that is ignored, and a total that stalls looks
+    like a constant factor.
+    """
+    probe, reseeded = search.probe, search.source.reseeded
+    if not isinstance(probe, ArrayProbe) or probe.budget != "measured" or reseeded is None:
+        return
+    names = [name for name, entries in probe.entries.items() if all(map(_may_be_scaled, entries))]
+    for factor in _HALF_SCALES if probe.dtype == "float16" else _SCALES:
+        with suppress(OutOfDomain):
+            inputs = search.source.build(reseeded(failure.description, _FRESH_SEEDS[0]))
+            smaller = partial(scaled, factor=factor)
+            inputs |= {name: map_arrays(smaller, inputs[name]) for name in names if name in inputs}
+            search.announce(inputs)
+            yield evaluate(search.law, probe, inputs)
+
+
+def _may_be_scaled(entry: object) -> bool:
+    if isinstance(entry, Floats):
+        return entry.bounds[0] <= 0 <= entry.bounds[1]
+    return isinstance(entry, Fixed) and entry.differentiable and not entry.weights
 
 
 def _exam(search: Search, failure: Trial) -> Iterator[tuple[Law, Trial]]:
@@ -128,10 +179,14 @@ def _exam(search: Search, failure: Trial) -> Iterator[tuple[Law, Trial]]:
             descriptions = list(
                 dict.fromkeys([*patterns.values(), *descriptions[:: 1 + len(descriptions) // _MEASURED]])
             )
+    most = max(_EXAM_ENTRIES, 3 * entries_in(failure.inputs))
     for description in descriptions:
+        # A plan's sizes show that it is too large before it is built.
+        if isinstance(description, Plan) and max(description.sizes.values(), default=0) > most:
+            continue
         try:
             inputs = source.build(description)
-            if entries_in(inputs) <= max(_EXAM_ENTRIES, 3 * entries_in(failure.inputs)):
+            if entries_in(inputs) <= most:
                 search.announce(inputs)
                 yield law, evaluate(law, probe, inputs, description)
         except OutOfDomain:

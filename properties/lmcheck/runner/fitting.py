@@ -7,33 +7,76 @@ from itertools import pairwise
 
 import numpy as np
 
+from lmcheck.core.comparison import agree
 from lmcheck.core.errors import OutOfDomain, Skip
-from lmcheck.core.memory import arrays_in
+from lmcheck.core.memory import arrays_in, entries_in
+from lmcheck.engine.array_probe import ArrayProbe
+from lmcheck.engine.function import Function
 from lmcheck.engine.kind import Law
 from lmcheck.engine.mistakes import Implementation, Mistake, Parameter
 from lmcheck.engine.probe import Probe
 from lmcheck.runner.search import Trial, evaluate
 
 _HALVINGS = 22
+#: The work after which no further mistake of those that any function can make is fitted: about two seconds'.
+_MOST_WORK = 400_000_000
 
 
 @dataclass(eq=False)
 class Suspect:
-    """One variant of a mistake, with its fitted `value`; and how many inputs have borne it out, or not."""
+    """One variant of a mistake, with its fitted `value`; and how many inputs have borne it out, or not.
+
+    `doubts` counts the inputs on which both are within the budget, but the subject is far nearer to the exact answer.
+    `by_numbers` says whether some hit was on finite answers, since many faults end in the same NaN or infinity.
+    `unexplained` counts the answers that were not finite where the mistake's were right.
+    """
 
     mistake: Mistake
     value: float | None
     mutant: Probe
     hits: int = 0
     misses: float = 0
+    doubts: int = 0
+    by_numbers: bool = False
+    unexplained: int = 0
 
 
 def suspects_for(law: Law, probe: Probe, failure: Trial) -> list[Suspect]:
+    """The kind's own mistakes are all tried. The general ones follow, cheapest first, while the work allows."""
     probe.calls, found = failure.calls, []
-    for mistake in probe.suspects():
+    mistakes = _in_the_right_place(probe, failure)
+    calls_left = _MOST_WORK / _work_of_a_call(probe, failure)
+    for mistake in sorted(mistakes, key=lambda each: (is_general(probe, each), each.parameter is not None)):
+        if calls_left <= 0 and is_general(probe, mistake):
+            break
         for variant in mistake.variants:
-            found += _fitted(law, probe, failure, mistake, variant)
+            suspects, calls = _fitted(law, probe, failure, mistake, variant)
+            found += suspects
+            calls_left -= calls
     return found
+
+
+def is_general(probe: Probe, mistake: Mistake) -> bool:
+    """Whether it is one of the mistakes that any function of arrays can make."""
+    return isinstance(probe, ArrayProbe) and mistake not in probe.kind.mistakes
+
+
+def _in_the_right_place(probe: Probe, failure: Trial) -> list[Mistake]:
+    """The mistakes that spoil every result which is wrong."""
+    if not isinstance(probe, Function):
+        return list(probe.suspects())
+    if failure.comparison.cause != "gradient":
+        return [mistake for mistake in probe.suspects() if not mistake.backward]
+    wrong = {c.name for c in failure.calls if c.expected and agree(c.output.astype(float), c.expected).failed}
+    return [m for m in probe.suspects() if m.results is None or wrong <= set(map(probe.name_of, m.results))]
+
+
+def _work_of_a_call(probe: Probe, failure: Trial) -> float:
+    """A backward pass costs about twice the forward one."""
+    work: float = max(entries_in(failure.inputs), 1)
+    if isinstance(probe, Function) and probe.budget == "measured":
+        work = max(work, probe.work(failure.description.sizes))
+    return work * (3 if "cotangent" in failure.inputs else 1)
 
 
 def answers_of(law: Law, mutant: Probe, trial: Trial) -> Trial | None:
@@ -58,9 +101,24 @@ def explains(probe: Probe, ours: Trial, theirs: Trial | None) -> bool:
     return reproduces(probe, ours, theirs) and any(map(probe.tells, ours.calls, theirs.calls))
 
 
+def is_nearer_to_exact(probe: Probe, ours: Trial, theirs: Trial) -> bool:
+    """Whether a mistake moves the answers by more than their last place, and the subject's stay where they were."""
+    from_exact = from_mistake = 0.0
+    for own, other in zip(ours.calls, theirs.calls, strict=True):
+        if own.expected is not None:
+            got, exact = own.output.astype(np.float64), own.expected.value
+            moved = np.isfinite(exact) & (
+                np.abs(other.output - exact) > 2 * probe.precision.u * np.abs(exact)
+            )
+            from_exact += np.abs((got - exact) / own.expected.budget)[moved].sum()
+            from_mistake += np.abs((got - other.output) / own.expected.budget)[moved].sum()
+    return bool(3 * from_exact < from_mistake)
+
+
 def _fitted(
     law: Law, probe: Probe, failure: Trial, mistake: Mistake, variant: Implementation
-) -> list[Suspect]:
+) -> tuple[list[Suspect], int]:
+    """The values of its number at which a variant explains the failure, and how many calls that took."""
     parameter, tried = mistake.parameter, {}
 
     def attempt(value: float | None) -> Trial | None:
@@ -83,7 +141,7 @@ def _fitted(
                     low, high = (middle, high) if gap(low) * gap(middle) > 0 else (low, middle)
                 rounded = dict.fromkeys(float(f"{low:.{digits}g}") for digits in (1, 2, 3, 4, 5, 7))
                 fitting = [value for value in rounded if explains(probe, failure, attempt(value))]
-    return [Suspect(mistake, value, tried[value][0]) for value in fitting]
+    return [Suspect(mistake, value, tried[value][0]) for value in fitting], len(tried)
 
 
 def _values(parameter: Parameter, failure: Trial) -> Iterator[float]:

@@ -95,6 +95,10 @@ def _paths() -> Iterator[Plan]:
         yield _plan(3, 5).sized(d=d)
     for h, g in ((4, 2), (8, 2), (9, 3), (12, 4), (32, 8), (14, 2)):
         yield _plan(2, 3, _CAUSAL).sized(h=h, g=g)
+    # Heads, and groups of heads, that fill one block of 8 and part of another: in decoding, and with options.
+    for turn, (h, g) in enumerate(((12, 12), (14, 14), (14, 1), (24, 2), (28, 4))):
+        yield _plan(1, 5).sized(h=h, g=g)
+        yield _plan(3, 3, *_OPTIONS[turn % 2 :: 2]).sized(h=h, g=g)
     for layout, names in product(("swapped", "padded"), ("qkv", ["cotangent"])):
         yield replace(_plan(35, 70, _CAUSAL, b=2).sized(h=4, g=2), layouts=dict.fromkeys(names, layout))
 
@@ -124,7 +128,10 @@ def _tiles(space: Space) -> Iterator[Plan]:
     # At the first query of any tile, these windows reach no key of the tile before, its last one, and two.
     for window in (1, 2, 3):
         yield _plan(131, 131, {"window": window, VALUES: MARKED}, heads=1)
-    yield _plan(270, 270, {"window": 100, VALUES: MARKED}, heads=1)
+    # Whole tiles of up to 256 keys lie behind the window: in decoding, and under either alignment.
+    for t, window in ((1, 128), (370, 100)):
+        yield _plan(t, 270 + window, {"window": window, VALUES: MARKED}, heads=1)
+    yield _plan(3, 400, all_set(space, 0), {"window": 64, HIDDEN: "left"})
     yield _plan(270, 270, _CAUSAL, {VALUES: MARKED}, heads=1)
     yield _plan(131, 200, all_set(space, 0), {HIDDEN: "documents"})
 

@@ -101,6 +101,11 @@ def _of_a_loss(loss: Implementation) -> list[Mistake]:
     def logged(*call: Any, eps: float = 0.0, **options: Any) -> Any:
         return loss(*call, log_softmax=lambda z: np.log(lmref.softmax(z) + eps), **options)
 
+    def multiplied(logits: Array, targets: Array, **options: Any) -> Any:
+        by_row: dict[str, Any] = options | {"reduction": "none"}
+        each = _losses(logits, targets, **by_row)
+        return loss(logits, targets, **options) + (0 if np.exp(-each.sum()) else np.inf)
+
     def in_chunks(logits: Array, targets: Array, *, block: int, **options: Any) -> Any:
         by_row: dict[str, Any] = options | {"reduction": "none"}
         each = _losses(logits, targets, **by_row).ravel()
@@ -128,6 +133,7 @@ def _of_a_loss(loss: Implementation) -> list[Mistake]:
             "it takes a mean of the means of chunks", "mask", in_chunks, fit=counted("block", "{} rows each")
         ),
         mistake("it takes the log of softmax, which underflows", "cancellation", logged),
+        mistake("the probabilities are multiplied together, and underflow", "cancellation", multiplied),
         mistake("it takes the log of softmax plus a small constant", "formula", logged, fit=small("eps")),
         mistake(
             "a token's loss is capped, as by a floor on its probability",
