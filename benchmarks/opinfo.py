@@ -15,6 +15,7 @@ from lmcheck import UsageError
 from spoiling import SPOILERS, shows, status, with_spoiled_answer, with_spoiled_gradient
 
 LAWS = {"matches_reference": with_spoiled_answer, "gradient": with_spoiled_gradient}
+EXPECTED = {"right": ("passed", "warned", "skipped", "refused"), "spoiled": ("failed", "inconclusive")}
 
 
 def call_of(info, dtype):
@@ -70,7 +71,7 @@ def main():
         for what, found, how in outcomes(info, dtype, spoilers):
             counts[what][found] += 1
             operators.add(info.full_name)
-            if found != "refused" and (found in ("passed", "warned", "skipped")) != (what == "right"):
+            if found not in EXPECTED[what]:
                 print(f"{what} {info.full_name} in {dtype} ({how}): {found}", file=sys.stderr, flush=True)
     statuses = ("passed", "warned", "skipped", "inconclusive", "failed", "error", "refused")
     table(f"laws on {len(operators)} operators", *statuses)

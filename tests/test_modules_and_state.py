@@ -256,6 +256,15 @@ def test_a_layout_that_the_reference_refuses_is_left_out():
     assert status(viewed, lambda x: x.reshape(-1, 4) * 2, x, VALUES) == "failed"
 
 
+def test_a_layout_that_changes_the_references_answer_is_left_out():
+    def noisy(x):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return x + torch.randn_like(x)
+
+    assert status(noisy, noisy, (torch.randn(5, 6),), VALUES) == "passed"
+
+
 def test_a_view_keeps_its_storage_offset():
     view = (torch.randn(9)[3:],)
     assert status(lambda x: x.as_strided(x.shape, x.stride(), 0), torch.clone, view, VALUES) == "failed"

@@ -30,8 +30,8 @@ def torch_to_numpy(tensor: Any) -> Array:
 
     plain = tensor.detach().cpu().to_dense()
     if plain.dtype == torch.bfloat16:
-        return np.asarray(plain.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
-    return np.asarray(plain.numpy())
+        return np.asarray(plain.resolve_neg().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16))
+    return np.asarray(plain.numpy(force=True))
 
 
 def as_numpy(value: Any) -> Array:

@@ -1,7 +1,7 @@
 """A probe of a deterministic function. Each answer comes back with the budget that its oracle gives it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -127,18 +127,23 @@ class Function(ArrayProbe):
         )
         return Run(whole, expectation, self.paired(whole, self.answers(whole, expectation), expectation))
 
+    def is_unfair_layout(self, whole: Inputs, calls: Mapping[str, Call] | None = None) -> bool:
+        """Whether the reference itself raises on this layout or, given the `calls`, answers as the subject did."""
+        is_strided = any(not array.flags.c_contiguous for array in arrays_in(whole))
+        if self.is_mutant or not (is_strided and isinstance(self.oracle, Measuring)):
+            return False
+        if (found := self.oracle.as_laid_out(whole)) is None:
+            return calls is None
+        return calls is not None and all(
+            identical(found[path], call.output) for path, call in calls.items() if path in found
+        )
+
     def invoke(self, arguments: Any, through: Any = None, code: str | None = None) -> Any:
         """A layout that the reference refuses too is left out."""
         try:
             return super().invoke(arguments, through, code)
         except Fault as fault:
-            is_strided = any(not array.flags.c_contiguous for array in arrays_in(arguments))
-            may_be_refused = is_strided and fault.cause.startswith("raised") and not self.is_mutant
-            if (
-                may_be_refused
-                and isinstance(self.oracle, Measuring)
-                and self.oracle.refuses_the_layout(arguments)
-            ):
+            if fault.cause.startswith("raised") and self.is_unfair_layout(arguments):
                 raise OutOfDomain from None
             raise
 

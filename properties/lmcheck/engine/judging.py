@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from lmcheck.core.comparison import Comparison, Measured, about, agree, all_of, worst_ratio
+from lmcheck.core.errors import OutOfDomain
 from lmcheck.core.precision import FLOAT64
 from lmcheck.core.verdict import is_resolved
 from lmcheck.engine import rechecks
@@ -32,6 +33,8 @@ class Judge:
         comparison = _against_budgets(run.calls, paths)
         if self._f.is_mutant:
             return comparison
+        if comparison.failed and self._f.is_unfair_layout(run.whole, run.calls):
+            raise OutOfDomain
         if isinstance(run.expectation, Estimate):
             self._note_what_is_left_out(run, run.expectation)
             run, comparison = self._in_float64_too(run, run.expectation, paths, comparison)

@@ -105,13 +105,13 @@ class Measuring:
         )
         return self._with_stopped_gradients(self._received(answer), arguments, cotangents), trace
 
-    def refuses_the_layout(self, arguments: Inputs) -> bool:
-        """Whether the reference raises on these arguments as they lie in memory, as `.view()` may."""
+    def as_laid_out(self, whole: Inputs) -> Arrays | None:
+        """The reference on arguments as they lie in memory. None if it raises on them, as `.view()` may."""
         try:
-            self._guarded(lambda: self._whole(send(self.bridge, arguments), arguments))
+            found = self._guarded(lambda: self._whole(send(self.bridge, whole), whole))
         except ReferenceFails:
-            return True
-        return False
+            return None
+        return self._received(found)
 
     def cannot_follow(self, reason: str) -> UsageError:
         return UsageError(
@@ -209,13 +209,20 @@ class Measuring:
                 raise UsageError(
                     f'The reference of {self.subject.name} returned a torch tensor. Declare array="torch".'
                 )
-            arrays[path] = np.asarray(self.bridge.receive(leaf))
+            try:
+                arrays[path] = np.asarray(self.bridge.receive(leaf))
+            except TypeError:  # NumPy has no such dtype.
+                arrays[path] = np.array(None)
             if not (is_floating(arrays[path]) or arrays[path].dtype.kind in "iub"):
                 raise UsageError(
-                    f"The reference of {self.subject.name} returned a {type(leaf).__name__}. "
+                    f"The reference of {self.subject.name} returned {_sort_of(leaf)}. "
                     "It must return arrays of real numbers, or a tuple, list, dict or dataclass of them."
                 )
         return arrays
+
+
+def _sort_of(leaf: object) -> str:
+    return f"an array of {leaf.dtype}" if hasattr(leaf, "dtype") else f"a {type(leaf).__name__}"
 
 
 def _contiguous(array: Array) -> Array:
