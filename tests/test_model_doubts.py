@@ -96,6 +96,28 @@ def test_a_faint_term_that_counts_pads_fails_and_rounding_does_not(form, law):
     assert [result.status for result in found] == ["passed", "failed"], found
 
 
+def test_a_fault_is_found_under_inference_mode_and_compiled_code_stays_compiled():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    class Served(Wrapper):
+        squash = staticmethod(torch.compile(lambda x: 9 * torch.tanh(x / 9), backend=backend, dynamic=True))
+
+        @torch.inference_mode()
+        def extend(self, state, ids):
+            logits, state = self.run(ids[None], state)
+            return self.squash(logits[0]).numpy(), state
+
+    torch.compiler.reset()
+    result = result_of(Served(Network(0.002)), "cache")
+    assert (result.status, "stays in float64" in result.message) == ("failed", True), result.message
+    assert graphs and all("tanh" in graph.code for graph in graphs), [graph.code for graph in graphs]
+    torch.compiler.reset()
+
+
 def test_a_cache_that_only_rounds_more_is_a_warning():
     result = result_of(Wrapper(Network(stored=torch.float16)), "cache")
     assert (result.status, "goes in float64" in result.message) == ("warned", True), result.message

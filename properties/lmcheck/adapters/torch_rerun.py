@@ -1,5 +1,8 @@
 """Running a path through a model in float64, and keeping the evidence of how much of it torch computed."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,13 +21,20 @@ _SELECTIONS = ("topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "ro
 
 
 class TracedFloat64(Float64):
-    """A `Float64` that fills in a `Trace` each time it is entered."""
+    """A `Float64` that fills in a `Trace` while it is `running`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.trace = Trace()
         self._imported = WeakIdKeyDictionary()
         self._latest: Any = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surround one call. Compiled code runs eagerly, since the compiler would otherwise compile this class."""
+        compiles = "torch._dynamo" in sys.modules  # Importing it takes seconds.
+        with torch.compiler.set_stance("force_eager") if compiles else nullcontext(), self:
+            yield
 
     def has_room(self, size: int) -> bool:
         return size <= free_bytes(torch.device("cpu"))

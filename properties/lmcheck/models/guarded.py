@@ -1,6 +1,6 @@
 """A model behind a guard that checks each call's shape and arguments, and keeps a record."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -36,7 +36,7 @@ _MEMBERS = (
 class Guarded:
     """`size` is the largest score seen, `precision` the coarsest dtype, and `made` the calls in words.
 
-    `stated` is the coarsest dtype that a variant says it has. Each call is made `within` a context, if one is given.
+    `stated` is the coarsest dtype that a variant says it has. Each call is made `within` a new context.
     With `remembered`, `logits` and `batch_logits` are not called again on the same arguments.
     """
 
@@ -47,10 +47,10 @@ class Guarded:
         *,
         recorded: bool = True,
         remembered: Remembered | None = None,
-        within: AbstractContextManager[Any] | None = None,
+        within: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._model, self._probe, self._recorded = model, probe, recorded
-        self._remembered, self._within = remembered, within or nullcontext()
+        self._remembered, self._within = remembered, within
         self.size = 1.0
         self.precision: Precision = FLOAT64
         self.stated: Precision = FLOAT64
@@ -89,7 +89,7 @@ class Guarded:
             return known if name == "logits" else _padded(known, given[1])
 
         def call() -> Any:
-            with self._within:
+            with self._within():
                 return member(*state, *copies, **keywords)
 
         answer = self._probe.guarded(call)

@@ -42,7 +42,7 @@ ADAPTERS: list[Callable[[Any, Subject], Adapted | None]] = []
 class Libraries:
     """What only the adapters can do, since it takes a framework. They set these."""
 
-    #: Makes a context that runs torch in float64 and keeps a `Trace`, or gives None if torch is not loaded.
+    #: Makes a mode that runs torch in float64 and keeps a `Trace`, or gives None if torch is not loaded.
     float64_mode: Callable[[], Any] = lambda: None
     #: Says whether a call hands arrays to JAX.
     uses_jax: Callable[[Callable[[], Any]], bool] = lambda call: False
@@ -135,7 +135,7 @@ class Handler(Probe):
         return bool(self.member("slow_to_call")) or self.compiles
 
     def float64_mode(self) -> Any:
-        """Return a new context that runs torch in float64, or None. A known mistake is not worth one."""
+        """Return a new mode that runs torch in float64, or None. A known mistake is not worth one."""
         return None if self.subject.memo.get("is mutant") else Libraries.float64_mode()
 
     @property

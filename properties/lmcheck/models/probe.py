@@ -85,7 +85,7 @@ class Model(Handler):
         ids = max((each.size for each in ours.arguments if isinstance(each, np.ndarray)), default=0)
 
         def remeasured(*, copy: bool) -> Iterator[Remeasured]:
-            for run in settling.reruns(self, ours, reference, copy=copy and calibrated):
+            for run in settling.reruns(self, ours.__call__, reference.__call__, copy=copy and calibrated):
                 floor = max(negligible, 4 * unit(run.precision, logit))
                 noise = float(self.gaps(b, run.reference, precision).max()) if calibrated else 0.0
                 yield Remeasured(self.gaps(run.ours, run.reference, precision), floor, noise, *run[3:])

@@ -79,7 +79,7 @@ def _work(model: Model, n: int) -> tuple[int, int]:
 
     ids = np.zeros(1, np.int64)
     if mode is not None:
-        Guarded(model.model, model, recorded=False, within=mode).sample(ids, n, 0)
+        Guarded(model.model, model, recorded=False, within=mode.running).sample(ids, n, 0)
     sys.setprofile(count)
     try:
         Guarded(model.model, model, recorded=False).sample(ids, n, 0)

@@ -148,7 +148,7 @@ def reruns(
 
 
 def _from_outside(model: Handler, mode: Any, ours: Route, reference: Route) -> Iterator[Rerun]:
-    guarded = Guarded(model.lent, model, recorded=False, within=mode)
+    guarded = Guarded(model.lent, model, recorded=False, within=mode.running)
     try:
         b, theirs = reference(guarded), mode.trace
         mode.trace = own = Trace()

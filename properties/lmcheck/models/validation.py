@@ -26,9 +26,10 @@ def validated(model: Any, probe: Probe, *, is_adapted: bool = False) -> Any:
     missing = [member for member in needed if getattr(model, member, None) is None]
     scorer = "logits" if getattr(model, "logits", None) is not None else "next_logits"
     if missing or not callable(getattr(model, scorer, None)):
+        cure = "Put it in a class with `vocab_size` and `logits(ids)`" if callable(model) else "Add it"
         raise UsageError(
             f"{name} made a {type(model).__name__} with no `{(*missing, 'logits')[0]}`. "
-            f"Add it; `lmcheck laws {kind}` lists the members."
+            f"{cure}; `lmcheck laws {kind}` lists the members."
         )
     for member, (sort, least) in _NUMBERS.items():
         value = getattr(model, member, None)
