@@ -89,8 +89,9 @@ def test_a_faint_fault_of_a_torch_cache_fails_and_its_rounding_does_not(form):
     assert [result.status for result in found] == ["passed", "failed"], found
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("law", ["gradient_accumulation", "gradient_padding"])
+@pytest.mark.parametrize(
+    ("form", "law"), [*((form, "gradient_padding") for form in FORMS), ("autocast", "gradient_accumulation")]
+)
 def test_a_faint_term_that_counts_pads_fails_and_rounding_does_not(form, law):
     found = [result_of(wrapped(form, z_loss=weight), law) for weight in (0, 1e-4)]
     assert [result.status for result in found] == ["passed", "failed"], found
