@@ -157,6 +157,17 @@ def test_a_fault_is_not_explained_through_a_convention_that_it_lacks():
     assert line_of(report) is None
 
 
+def test_overwriting_a_weight_is_no_convention():
+    def rms_norm(x, weight, eps):
+        answer = lmref.rms_norm(x, weight, eps)
+        weight += 1
+        return answer
+
+    report = lmcheck.check(rms_norm, "rms_norm", **QUICK)
+    assert "changed its argument `weight`" in report.results[0].message
+    assert line_of(report) is None
+
+
 NORM = """
     import numpy as np
 

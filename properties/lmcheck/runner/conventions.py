@@ -36,6 +36,8 @@ _CLOSER = 30
 #: Half precision may not tell two conventions apart, and float64 is slow.
 _DTYPES = (None, "float32", "float64", "float16", "bfloat16")
 _WRONG_VALUE = ("", "gradient")
+#: Every later call needs these, so to overwrite one is a fault and no convention.
+_PARAMETERS = ("weight", "bias")
 
 
 class Outcome(NamedTuple):
@@ -180,7 +182,7 @@ class Conventions:
         probe = found.search.probe
         if not isinstance(probe, ArrayProbe):
             return None
-        for name in [*probe.kind.inputs, "cotangent"]:
+        for name in (name for name in [*probe.kind.inputs, "cotangent"] if name not in _PARAMETERS):
             declared = found.declared | {"mutates": [*probe.domain.mutates, name]}
             again = self._under(found.search, declared).attempt(failure.description)
             if again is not None and again.comparison.lines != failure.comparison.lines:
@@ -253,7 +255,8 @@ class Conventions:
                         return outcome
                     else:
                         continue
-                tried.append((declared, other, again))
+                if not change.keys() & self.subject.declared.keys():  # Only a pass overrules the user.
+                    tried.append((declared, other, again))
         for declared, other, again in sorted(tried, key=lambda each: _gap(each[2]))[:_MOST_WEIGHED]:
             if _is_closer(again, failure) and _fits_better(other, search, failure):
                 return self._run(search, declared)
