@@ -198,9 +198,12 @@ def _keywords(
                 f"{name} takes {extra.name} only by position, and options go by keyword. Wrap it in a function."
             )
     if signature and (problem := misfit(function, positional, keywords.values())):
+        cure = "Wrap it in a function with that signature."
+        if kind.name in ("lm", "masked_lm"):
+            cure = "Put it in a class with `vocab_size` and `logits(ids)`."
         raise UsageError(
             f"{name}({', '.join(signature.parameters)}) does not fit the kind {kind.name}, which calls "
-            f"{kind.signature}: {problem}. Wrap it in a function with that signature."
+            f"{kind.signature}: {problem}. {cure}"
         )
     return keywords
 
