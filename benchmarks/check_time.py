@@ -38,6 +38,10 @@ def token_log_probs(logits, ids):
     return logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
 
 
+def transformer_block(activation):
+    return torch.nn.TransformerEncoderLayer(32, 4, 128, 0.0, activation, batch_first=True)
+
+
 def searches():
     own = {"array": "torch", "dtypes": ["float32"]}
     checks = {
@@ -46,6 +50,11 @@ def searches():
     }
     checks["token_log_probs"] = partial(lmcheck.check, token_log_probs, "token_log_probs", **own)
     checks["compare"] = partial(lmcheck.compare, fused_norm, eager_norm, {"x": "n d", "weight": "d"}, **own)
+    checks["compare, failing"] = partial(
+        lmcheck.compare, loose_norm, eager_norm, {"x": "n d", "weight": "d"}, **own
+    )
+    blocks = [transformer_block(activation) for activation in ("relu", "gelu")]
+    checks["compare of two modules, failing"] = partial(lmcheck.compare, *blocks, (torch.randn(2, 16, 32),))
     times = best_times(*checks.values(), rounds=2)
     table("check", "seconds", "times that of softmax")
     for name, seconds in zip(checks, times, strict=True):

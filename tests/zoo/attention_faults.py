@@ -245,3 +245,23 @@ def attention_bias_gradient_scaled(q, k, v, scale=None, bias=None):
             return *others, None if d_bias is None else d_bias * scale_of(q, scale)
 
     return Kernel(scale=scale)(q, k, v, bias)
+
+
+@wrong("attention", "size", **TORCH)
+@upcast
+def attention_decoding_drops_partial_block_of_heads(q, k, v):
+    """Decoding without grouped heads takes the heads in blocks of 8, and rounds the number of blocks down."""
+    out, heads = attend(q, k, v), q.shape[1]
+    if q.shape[2] > 1 or heads != k.shape[1] or heads <= 8:
+        return out
+    return out * (torch.arange(heads) < heads // 8 * 8)[:, None, None]
+
+
+@wrong("attention", "mask", **TORCH, alignment="top_left")
+@upcast
+def attention_window_unmasked_in_far_tiles(q, k, v, causal=False, window=None):
+    """A window of a tile or more is masked only within 256 keys of its edge, and older keys are not skipped."""
+    allowed = visible(q, k, causal, window, first=0)
+    if window is not None and window >= 64:
+        allowed = allowed | torch.arange(q.shape[2])[:, None].sub(torch.arange(k.shape[2])).ge(window + 256)
+    return attend(q, k, v, mask=allowed)

@@ -286,3 +286,10 @@ def batch_norm_backward_holds_mean_constant(x, weight, bias, eps):
         return (h - unit * (h * unit).mean(0)) * scale, (g * unit).sum(0), g.sum(0)
 
     return HandWritten.apply(lambda *inputs: batch_norm_torch(*inputs, eps), backward, x, weight, bias)
+
+
+@wrong("rms_norm", "formula", dtypes=["float32"])
+def rms_norm_floors_rows_at_a_share_of_the_largest(x, weight, eps):
+    """A guard against tiny rows is relative to the whole batch, so a large row shrinks a small one."""
+    squares = _mean(x.astype(np.float64) ** 2)
+    return (x / np.sqrt(np.maximum(squares, 1e-8 * squares.max()) + eps) * weight).astype(x.dtype)

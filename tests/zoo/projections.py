@@ -101,6 +101,17 @@ def softmax_backward_diagonal_only(x):
     return HandWritten.apply(lambda x: x.softmax(-1), lambda g, p, x: [g * p * (1 - p)], x)
 
 
+@wrong("softmax", "backward", array="torch")
+def softmax_backward_divides_by_the_probability(x):
+    """The slope goes through log p, so a masked entry gets 0 / 0."""
+
+    def backward(g, p, x):
+        of_log = g * p
+        return [p * (of_log / p - of_log.sum(-1, keepdim=True))]
+
+    return HandWritten.apply(lambda x: x.softmax(-1), backward, x)
+
+
 @right("log_softmax", dtypes=FLOATS)
 @widened
 def log_softmax_sequential(x, axis=-1, temperature=1.0):

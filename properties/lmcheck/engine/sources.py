@@ -14,7 +14,15 @@ from lmcheck.inputs.plan import Plan
 from lmcheck.inputs.random_plans import plans
 from lmcheck.inputs.shrinking import simpler
 from lmcheck.inputs.source import Given, Inputs, Source
-from lmcheck.inputs.space import MOST_ENTRIES, Space
+from lmcheck.inputs.space import Space
+
+#: What is not tried while each of these declarations keeps its default.
+_UNDECLARED = {
+    "empty_rows": 'A query that sees no key was not tried: declare empty_rows="zero" if it gives zeros.',
+    "empty_batch": 'A mean over no targets was not tried: declare empty_batch="zero" if it is 0.',
+    "min_norm": "Vectors shorter than 1e-6 were not tried: declare a smaller min_norm to try them.",
+    "max_position": "Positions from 131,072 up were not tried: declare max_position to try them.",
+}
 
 Adjust = Callable[[Plan], Plan]
 Listing = Callable[[ArrayProbe, Sequence[str]], Iterable[Plan]]
@@ -89,7 +97,7 @@ def calls(
             _reseeded,
             share,
             probe.part,
-            _extent(space, fixed) if listing is thorough and not extra_arrays else None,
+            _note(probe, fixed) if listing is thorough and not extra_arrays else None,
             lambda plan: _distinct(map(fit, _resized(plan))),
             large_sizes.unreached(space) if listing is thorough else None,
         )
@@ -134,13 +142,22 @@ def _resized(plan: Plan) -> Iterator[Plan]:
             )
 
 
+def _note(probe: ArrayProbe, plans: Sequence[Plan]) -> str | None:
+    """How far the inputs went, and which were left out for want of a declaration."""
+    left_out = [
+        words
+        for name, words in _UNDECLARED.items()
+        if name in probe.kind.declarations and name not in probe.subject.declared
+    ]
+    return " ".join(filter(None, [_extent(probe.space, plans), *left_out])) or None
+
+
 def _extent(space: Space, plans: Sequence[Plan]) -> str | None:
     if not plans or not space.dimensions:
         return None
     if space.of_rows:
         rows, width = max(p.size // p.width for p in plans), max(p.width for p in plans)
-        cap = max(MOST_ENTRIES, *(plan.size for plan in plans))
         many = f"{rows:,} rows or " if rows > 1 else ""
-        return f"inputs go up to {many}a width of {width:,}, under a cap of {cap:,} entries."
+        return f"inputs go up to {many}a width of {width:,}. Declare `sizes` to have larger ones tried."
     sizes = ", ".join(f"{name} = {max(plan.sizes[name] for plan in plans):,}" for name in space.dimensions)
     return f"sizes go up to {sizes}, each in its turn. Declare `sizes` to have larger ones tried."

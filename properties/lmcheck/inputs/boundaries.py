@@ -148,7 +148,10 @@ def swept_sizes(space: Space, name: str) -> list[int]:
 def at_size(space: Space, name: str, size: int) -> Plan:
     """Small values keep a long sum of products near 1, where a softmax or a gate still responds to it."""
     recipe = Recipe(scale=min(1, 2 * size**-0.25))
-    return replace(ordinary(space), recipe=recipe, focus=space.floats, seed=size).sized(**{name: size})
+    plan = replace(ordinary(space), recipe=recipe, focus=space.floats, seed=size).sized(**{name: size})
+    if size == VOCABULARIES[0]:  # These are the dearest inputs, so their other sizes are cut.
+        return replace(plan, sizes=space.stretched(name, size, 3) or plan.sizes)
+    return plan
 
 
 def within(space: Space, most: float, plans: Iterable[Plan]) -> Iterator[Plan]:

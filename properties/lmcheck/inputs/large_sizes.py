@@ -56,9 +56,10 @@ def _sizes(space: Space, name: str, past_chunks: bool) -> Iterator[Sizes | None]
     for wanted, caps in _PAST_CHUNKS if past_chunks else ():
         if (size := space.domain.nearest(name, wanted)) <= reached:
             return
-        if sizes := _within(space, name, size, space.cap, None) or _within(
-            space, name, size, caps * space.cap, 3
-        ):
+        # A wide table is dear only by its entries, which take far less time than the same work in a loop.
+        of_a_table = _WORK_PER_ENTRY * space.entries(space.stretched(name, size, 3) or space.ordinary)
+        most = caps * space.cap
+        if sizes := _within(space, name, size, min(max(most, of_a_table), 3 * most), 3):
             yield sizes
             return
 
