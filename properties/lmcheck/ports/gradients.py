@@ -12,7 +12,8 @@ from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, Skip
 from lmcheck.core.precision import FLOAT32, Array
 from lmcheck.core.verdict import GROSS, Allowance, Outcome, is_resolved, judge, verdict_of
-from lmcheck.models.rounding import NOISE_FACTOR, most_rounding, unit
+from lmcheck.models.rounding import NOISE_FACTOR, most_rounding, unit, usual_rounding
+from lmcheck.ports.interfaces import PairedWeights
 from lmcheck.ports.local import LESS_ACCURATE
 from lmcheck.ports.pair import Pair, Side
 from lmcheck.ports.perturbed import Perturbed, listed
@@ -20,6 +21,7 @@ from lmcheck.ports.rounding import Recomputed, Rounding
 
 #: A gradient goes through the model twice, and sums over positions, so it gets this many times a score's limit.
 _MORE_ROUNDING = 4
+_COSTLY_LENGTH = 17
 _UNEXPLAINED = {"first_layer": None, "explained_by": None}
 
 Gradients = Mapping[str, Array]
@@ -27,24 +29,21 @@ Gradients = Mapping[str, Array]
 
 def gradients_compared(pair: Pair, strings: Sequence[Array]) -> Comparison:
     perturbed = Perturbed(pair, strings, pair.declared["precision"])
+    pair.judged_in = max(FLOAT32, pair.a.precision, pair.b.precision, key=lambda each: each.u)
     longest = max(perturbed.strings, key=len)
     try:
         perturbed.pair_weights()
         with perturbed.models() as models:
-            rounding = Rounding(models)
-            pair.judged_in = rounding.precision
             # In a short input, one position's fault is not drowned by the others.
-            inputs = [longest] if perturbed.costly else [longest[:5], longest]
-            found = [_on(perturbed.batch(ids), perturbed, rounding) for ids in inputs]
+            inputs = [longest[:_COSTLY_LENGTH]] if perturbed.costly else [longest[:5], longest]
+            found = [_on(perturbed.batch(ids), perturbed.weights, models) for ids in inputs]
     except Fault as fault:
         raise Skip(f"the scores could not be compared ({fault})") from None
-    note = f"gradients were compared on up to {len(longest):,} ids, in eval mode{perturbed.left_out()}."
+    note = f"gradients were compared on up to {len(inputs[-1]):,} ids, in eval mode{perturbed.left_out()}."
     return replace(all_of(*found), note=note)
 
 
-def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
-    pair, weights = rounding.pair, perturbed.weights
-
+def _on(batch: Array, weights: PairedWeights, pair: Pair) -> Comparison:
     def gradients(side: Side) -> tuple[Array, Gradients]:
         with side.probe.subject.home(), side.probe.watch():
             return weights.gradients(side.label, batch)
@@ -56,7 +55,6 @@ def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
         return None
 
     (scores_a, ours), (scores_b, theirs) = gradients(pair.a), gradients(pair.b)
-    _require_the_same_scores(rounding, batch[0], scores_a, scores_b)
     names = [name for name in weights.paired if name in ours or name in theirs]
 
     def distances(x: Gradients, y: Gradients) -> Array:
@@ -65,8 +63,16 @@ def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
     gaps, size = np.nan_to_num(distances(ours, theirs), nan=np.inf, posinf=np.inf), distances(ours, {})
     if not np.isfinite(size).all():
         raise Skip("A's own gradient is not finite")
-    usual = _MORE_ROUNDING * rounding.usual + batch.shape[1] * unit(FLOAT32, 1)
-    allowance = Allowance(usual * size + unit(FLOAT32, size.max()))
+
+    def usual(of_a_score: float) -> Allowance:
+        share = _MORE_ROUNDING * of_a_score + batch.shape[1] * unit(FLOAT32, 1)
+        return Allowance(share * size + unit(FLOAT32, size.max()))
+
+    allowance = usual(usual_rounding(FLOAT32, 1))
+    if verdict_of(judge(gaps, allowance, size)) != "passed":
+        rounding = Rounding(pair)
+        _require_the_same_scores(rounding, batch[0], scores_a, scores_b)
+        allowance = usual(rounding.usual)
     if verdict_of(judge(gaps, allowance, size)) != "passed":
         if (exact := in_float64(pair.a)) is None:
             allowance = allowance._replace(ceiling=most_rounding(rounding.precision, 1) * size)
@@ -75,7 +81,9 @@ def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
             if verdict_of(judge(gaps, allowance, size)) != "passed" and (finer := in_float64(pair.b)):
                 vanishes = distances(exact, finer) <= allowance.rounding
                 # A gradient that is 0 by the mathematics has no size of its own.
-                allowance = allowance._replace(sound=vanishes * GROSS * np.maximum(size, usual * size.max()))
+                allowance = allowance._replace(
+                    sound=vanishes * GROSS * np.maximum(size, rounding.usual * size.max())
+                )
 
     outcomes = judge(gaps, allowance, size)
     allowed = np.maximum(allowance.rounding, FLOAT32.tiny)
@@ -106,7 +114,7 @@ def _on(batch: Array, perturbed: Perturbed, rounding: Rounding) -> Comparison:
 
 
 def _require_the_same_scores(rounding: Rounding, ids: Array, *differentiated: Array) -> None:
-    """The modules were called directly, so what they gave is compared with A's own scores."""
+    """A gap in the gradients is the backward pass's only if the modules, called directly, gave A's scores."""
     a = rounding.original.logits(ids)
     for label, last_rows in zip("AB", differentiated, strict=True):
         logits = np.concatenate([a[: len(a) - len(last_rows)], last_rows])
