@@ -159,6 +159,10 @@ def test_a_narrow_step_is_not_excused_for_vanishing_in_float64():
     assert status(lambda x: x.exp().half().float(), torch.exp, (torch.rand(4, 8),), VALUES) == "failed"
 
 
+def test_a_gradient_may_be_lazy_zeros():
+    assert status(torch.abs, lambda x: x.sgn() * x, (torch.randn(4),), GRADIENT) == "passed"
+
+
 def test_equal_booleans_agree():
     assert lmcheck.agree(np.array([True, False]), np.array([True, False])).verdict == "passed"
     assert lmcheck.agree(np.array([True, False]), True).verdict == "failed"

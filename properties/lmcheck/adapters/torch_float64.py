@@ -1,7 +1,8 @@
 """Running any torch code in float64 from outside, without changing the function that it computes."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lmcheck.adapters.torch_operations import argument_of, described, tensors_in
+from lmcheck.adapters.torch_operations import argument_of, described, has_memory, tensors_in
 from lmcheck.engine.bridge import Widening
 
 BUILT_IN = ("aten", "prims", "profiler")
@@ -115,7 +116,7 @@ class Float64(Interceptor):
 
     def _store(self, tensor: Any, values: Any) -> None:
         """Give a tensor these values: rounded in itself, and whole in its shadow."""
-        if tensor.layout != torch.strided:
+        if not has_memory(tensor):
             return
         if values is not tensor:
             if tensor.shape != values.shape:
@@ -149,8 +150,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _is_rounded(value: Any) -> bool:
     """Whether it is a dense tensor in a floating dtype that is narrower than float64."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
-    return is_dense and value.dtype != _wide(value.dtype)
+    return has_memory(value) and value.dtype != _wide(value.dtype)
 
 
 def _holds_whole_numbers(value: Any) -> bool:
@@ -195,10 +195,16 @@ class _Escapes(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs or {})
 
 
+def compiler_stance(stance: str = "force_eager") -> AbstractContextManager[object]:
+    """Keep compiled code from compiling an interceptor along with itself."""
+    is_loaded = "torch._dynamo" in sys.modules  # Importing it takes seconds.
+    return torch.compiler.set_stance(stance) if is_loaded else nullcontext()
+
+
 @contextmanager
 def widening() -> Iterator[Widening]:
-    """Run some code in float64, and then say whether all of it did."""
+    """Run some code in float64, and then say whether all of it did. Compiled code raises, being out of sight."""
     outcome = Widening()
-    with Float64() as mode, _Escapes() as escapes:
+    with compiler_stance("fail_on_recompile"), Float64() as mode, _Escapes() as escapes:
         yield outcome
     outcome.is_complete = mode.is_complete and not escapes.is_seen

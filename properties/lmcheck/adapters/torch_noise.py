@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
-from lmcheck.adapters.torch_float64 import BUILT_IN, Float64, Interceptor
+from lmcheck.adapters.torch_float64 import BUILT_IN, Float64, Interceptor, compiler_stance
 from lmcheck.adapters.torch_operations import (
     ABSOLUTE,
     ARITHMETIC,
@@ -39,7 +39,7 @@ _TABLE = 2**16 + 1
 
 
 def traced(function: Callable[[Any], Any], arguments: Any, noise: Noise | None) -> tuple[Any, Trace]:
-    with _plainly():
+    with compiler_stance(), _plainly():
         if noise is None:
             with _Exact() as exact:
                 answer = function(arguments)
@@ -51,7 +51,7 @@ def traced(function: Callable[[Any], Any], arguments: Any, noise: Noise | None) 
 
 
 def dtypes_used(action: Callable[[], object]) -> set[str]:
-    with _Dtypes() as mode:
+    with compiler_stance(), _Dtypes() as mode:
         action()
     return set(mode.names)
 

@@ -89,16 +89,18 @@ def tensors_in(tree: Any) -> list[Any]:
     return [tree] if isinstance(tree, torch.Tensor) else []
 
 
+def has_memory(value: Any) -> bool:
+    """Whether it is a dense tensor. Autograd's lazy zeros are not, and writing to one crashes."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_dense and not (value.is_nested or value._is_zerotensor())
+
+
 def floats_in(tree: Any) -> list[Any]:
     """The floating tensors among some results or arguments. A complex one counts as its two parts.
 
     Those of 8 bits are left out, since a cast to them quantises, and is no rounding.
     """
-    found = [
-        leaf
-        for leaf in (tree if isinstance(tree, list | tuple) else [tree])
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-    ]
+    found = [leaf for leaf in (tree if isinstance(tree, list | tuple) else [tree]) if has_memory(leaf)]
     parts = [torch.view_as_real(leaf) if leaf.is_complex() and not leaf.is_conj() else leaf for leaf in found]
     return [leaf for leaf in parts if leaf.is_floating_point() and leaf.itemsize > 1]
 

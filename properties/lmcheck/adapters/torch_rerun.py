@@ -1,8 +1,7 @@
 """Running a path through a model in float64, and keeping the evidence of how much of it torch computed."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lmcheck.adapters.room import free_bytes
-from lmcheck.adapters.torch_float64 import Float64
-from lmcheck.adapters.torch_operations import PRODUCTS
+from lmcheck.adapters.torch_float64 import Float64, compiler_stance
+from lmcheck.adapters.torch_operations import PRODUCTS, has_memory
 from lmcheck.core.precision import Array
 from lmcheck.models.settling import Trace
 
@@ -31,9 +30,8 @@ class TracedFloat64(Float64):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Surround one call. Compiled code runs eagerly, since the compiler would otherwise compile this class."""
-        compiles = "torch._dynamo" in sys.modules  # Importing it takes seconds.
-        with torch.compiler.set_stance("force_eager") if compiles else nullcontext(), self:
+        """Surround one call. Compiled code runs eagerly."""
+        with compiler_stance(), self:
             yield
 
     def has_room(self, size: int) -> bool:
@@ -79,5 +77,4 @@ class TracedFloat64(Float64):
 
 
 def _is_floating(value: Any) -> bool:
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
-    return is_dense and value.is_floating_point() and value.itemsize > 1
+    return has_memory(value) and value.is_floating_point() and value.itemsize > 1
