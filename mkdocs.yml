@@ -65,6 +65,7 @@ nav:
       - budgets.md
       - budgets-transformers.md
       - budgets-models.md
+      - changelog.md
   - Findings:
       - library-faults.md
       - architectures.md

@@ -23,6 +23,7 @@ LINKS = {
     r"\]\(docs/": "](",
     r"\]\(\.\./\.\./docs/": "](../",
     r"\]\((\.\./)?CONTRIBUTING\.md": "](contributing.md",
+    r"\]\(CHANGELOG\.md": "](changelog.md",
 }
 BOXES = {
     r"<!-- begin (\w+) -->": r'<div class="box \1" markdown="1">',
@@ -33,7 +34,8 @@ BOXES = {
 
 
 def on_files(files, config):
-    sources = {"index.md": ROOT / "README.md", "contributing.md": ROOT / "CONTRIBUTING.md"}
+    sources = {"index.md": ROOT / "README.md"}
+    sources |= {name.lower(): ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
     for path in (ROOT / "proofs" / "book").rglob("*.*"):
         sources[path.relative_to(ROOT / "proofs").as_posix().replace("README", "index")] = path
     for name, path in sources.items():

@@ -24,10 +24,7 @@ def first_finding(specimen, **options):
 
 
 def is_alarm(result):
-    """Half precision may be too coarse to show a gradient's fault. Saying so is no alarm."""
-    if result.status == "inconclusive":
-        return not (result.dtype in ("float16", "bfloat16") and "rounding would hide" in result.message)
-    return result.status in ("failed", "error")
+    return result.status in ("failed", "inconclusive", "error")
 
 
 def false_alarms(specimen, **options):

@@ -312,8 +312,8 @@ class Execution:
         fields["note"] = trial.comparison.note or self.probe.note
         if search is not None:
             fields |= {"examples": search.examples, "left_out": search.left_out}
-            if not (fields["note"] or trial.comparison.failed or self.task.replay or search.left_out):
-                fields["note"] = search.source.note
+            if not (trial.comparison.failed or self.task.replay or search.left_out):
+                fields["note"] = " Also, ".join(filter(None, (fields["note"], search.source.note))) or None
         doubt = doubts.unsettled(search, self.settings) if search and not self.task.replay else None
         if doubt and trial.comparison.verdict in ("passed", "warned"):
             return self._doubt(doubt, **fields)
