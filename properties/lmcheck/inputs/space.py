@@ -100,7 +100,7 @@ class Space:
             growth = Growth()
             # At the smallest sizes another array may be the largest, and hide the trend.
             for times in (1, 2, 4, 16, 64):
-                if times > 4 and growth.at(start * times) > self.cap / 8:
+                if times > 4 and growth.at(start * times) > self.cap / 2:
                     break
                 if (sizes := space.stretched(name, start * times, others)) is not None:
                     growth.add(sizes[name], self.work(sizes))

@@ -109,6 +109,7 @@ def _adam(
     eps: Exact,
     penalty: Exact,
     decay: Exact,
+    *,
     decays_last: bool = False,
 ) -> Callable[..., Exact]:
     def of_weight(weight: Exact, *gradients: Exact) -> Exact:
