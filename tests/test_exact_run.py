@@ -92,6 +92,21 @@ def test_a_missing_detach_fails(wrong, reference):
     assert status(wrong, reference, (torch.randn(8), torch.randn(8)), GRADIENT) == "failed"
 
 
+def test_a_missing_detach_of_zeros_fails():
+    inputs = (torch.randn(8), torch.zeros(8))
+    assert status(torch.sub, lambda a, b: a - b.detach(), inputs, GRADIENT) == "failed"
+
+
+def test_a_small_outputs_gradient_is_not_hidden_by_a_large_ones():
+    def with_a_loss(x, last=lambda loss: loss):
+        return 100 * x.exp(), last(x.square().mean() / 100)
+
+    inputs = (torch.randn(8, 8).bfloat16(),)
+    assert (
+        status(lambda x: with_a_loss(x, torch.detach), lambda x: with_a_loss(x), inputs, GRADIENT) == "failed"
+    )
+
+
 def test_a_mask_of_floats_needs_no_detach():
     inputs = (torch.randn(8), (torch.rand(8) > 0.5).float())
     assert (
@@ -157,6 +172,8 @@ def test_terms_may_cancel_where_the_references_do_not(dtype):
 
 def test_a_narrow_step_is_not_excused_for_vanishing_in_float64():
     assert status(lambda x: x.exp().half().float(), torch.exp, (torch.rand(4, 8),), VALUES) == "failed"
+    inputs = (torch.randn(4, 8), torch.randn(8, 8))
+    assert status(torch.autocast("cpu", torch.float16)(torch.mm), torch.mm, inputs, VALUES) == "failed"
 
 
 def test_a_gradient_may_be_lazy_zeros():

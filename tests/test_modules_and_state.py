@@ -53,6 +53,31 @@ def test_what_is_written_in_place_is_compared(write, wanted, drawn):
     assert ("what the call leaves in cache" in str(report)) == (wanted == "failed")
 
 
+def test_a_write_that_was_not_declared_is_named():
+    def step(k, cache, slots):
+        stored(k, cache, slots)
+        return 2 * k
+
+    inputs = (torch.randn(2, 4), torch.randn(8, 4), torch.tensor([1, 5]))
+    assert "mutates=['cache']" in str(compare(lambda k, cache, slots: 2 * k, step, inputs, laws=VALUES))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(("slot", "wanted"), [(1, "passed"), (2, "failed")])
+def test_a_buffer_that_is_not_saved_is_compared_too(dtype, slot, wanted):
+    class Caches(nn.Module):
+        def __init__(self, slot):
+            super().__init__()
+            self.slot = slot
+            self.register_buffer("cache", torch.zeros(4, dtype=dtype), persistent=False)
+
+        def forward(self, x):
+            self.cache[self.slot] = 5
+            return x
+
+    assert status(Caches(slot), Caches(1), (torch.randn(3),), VALUES) == wanted
+
+
 def test_running_statistics_are_compared():
     assert (
         status(nn.BatchNorm1d(4, momentum=0.9), nn.BatchNorm1d(4), (torch.randn(9, 4),), VALUES) == "failed"
@@ -159,6 +184,18 @@ def test_a_patched_forward_gets_the_shared_weights(factor, wanted):
     ours.forward = lambda x: x @ ours.weight.T + factor * ours.bias
     assert status(ours, nn.Linear(8, 8), (torch.randn(3, 8),), GRADIENT) == wanted
     assert ours.weight is weight
+
+
+def test_a_table_that_is_cached_in_one_dtype_does_not_reach_another():
+    class Cached(nn.Module):
+        cos = None
+
+        def forward(self, x):
+            if self.cos is None:
+                self.cos = torch.arange(4, dtype=x.dtype).cos()
+            return x * self.cos
+
+    compare(Cached(), Cached(), (torch.randn(4),), dtypes=["float32", "float64"], laws=VALUES).assert_ok()
 
 
 def test_a_reference_may_cache_a_table():

@@ -104,6 +104,25 @@ def test_the_gradient_of_a_maximum(pooled, wanted):
     assert status(pooled, lambda x: x.amax(1), (x,), GRADIENT) in wanted
 
 
+@pytest.mark.parametrize(
+    "pooled",
+    [
+        lambda x: F.max_pool1d(x.mT, 8)[..., 0],
+        lambda x: F.embedding_bag(torch.arange(32).view(4, 8), x.flatten(0, 1), mode="max"),
+    ],
+    ids=["max_pool1d", "embedding_bag"],
+)
+def test_a_fused_maximum_has_ties_too(pooled):
+    assert status(lambda x: x.amax(1), pooled, (torch.randn(4, 8, 64).bfloat16(),), GRADIENT) in OK
+
+
+def test_a_threshold_is_not_tied_with_itself():
+    def by_threshold(below):
+        return lambda x: x.masked_fill(below(x, x.topk(3).values[:, -1:]), -torch.inf)
+
+    assert status(by_threshold(torch.le), by_threshold(torch.lt), (torch.randn(4, 20),), VALUES) == "failed"
+
+
 def test_a_router_must_get_its_gradient():
     def mixture(x, router, experts, gate=lambda weights: weights):
         weights, chosen = (x @ router).softmax(-1).topk(2)

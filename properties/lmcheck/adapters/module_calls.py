@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,41 +21,41 @@ class ModuleCall:
 
     def __init__(self, module: Any, sources: Mapping[str, str] | None, *, cast: bool, forgets: bool) -> None:
         self._sources, self._cast, self._forgets = sources, cast, forgets
-        self._own = _copied(module)
-        self._twins = list(zip(module.modules(), self._own.modules(), strict=True))
-        self._slots = [
-            (f"{prefix}.{name}".removeprefix("."), table, name, tensor)
-            for prefix, part in self._own.named_modules(remove_duplicate=False)
-            for table in (part._parameters, part._buffers)
-            for name, tensor in table.items()
-            if tensor is not None
-        ]
+        self._template = _copied(module)
+        self._originals = list(module.modules())
+        # One copy for each dtype, since a table that it caches in one would be wrong in another.
+        self._copies: dict[Any, _Copy] = {}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         given: dict[str, Any] = {}
         if self._sources is not None:
             shared = (keywords.pop(PARAMETERS), keywords.pop(BUFFERS)) if keywords else arguments[-2:]
             given, arguments = shared[0] | shared[1], arguments[:-2]
+        tensors = [leaf for leaf in leaves([given, arguments, keywords]).values() if torch.is_tensor(leaf)]
+        dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+        if dtype not in self._copies:
+            self._copies[dtype] = _Copy.of(self._template)
+        own = self._copies[dtype]
         # The weights stay in place after the call, since a checkpoint runs its part again in the backward pass.
-        installed = self._install(given, [given, arguments, keywords])
+        installed = self._install(own, given, tensors[0].device if tensors else None, dtype)
         with ExitStack() as stack:
             if self._forgets:
-                stack.enter_context(restoring(self._own.modules()))
-            stack.enter_context(self._standing_in())
-            answer = self._own(*arguments, **keywords)
+                stack.enter_context(restoring(own.module.modules()))
+            stack.enter_context(self._standing_in(own))
+            answer = own.module(*arguments, **keywords)
             for table, name, tensor in installed:
                 # A running mean may be assigned anew, rather than written in place.
                 if torch.is_tensor(new := table[name]) and new is not tensor and new.shape == tensor.shape:
                     tensor.detach().copy_(new.detach())
         return answer
 
-    def _install(self, given: Mapping[str, Any], arguments: Any) -> list[tuple[Any, str, Any]]:
+    def _install(
+        self, twin: "_Copy", given: Mapping[str, Any], device: Any, dtype: Any
+    ) -> list[tuple[Any, str, Any]]:
         """Put a tensor in each slot of the copy, and return the slots whose tensors were given as buffers."""
-        found = [leaf for leaf in leaves(arguments).values() if torch.is_tensor(leaf)]
-        dtype = next((tensor.dtype for tensor in found if tensor.is_floating_point()), None)
         kept: dict[int, Any] = {}
         installed = []
-        for key, table, name, own in self._slots:
+        for key, table, name, own in twin.slots:
             if (source := (self._sources or {}).get(plain_key(key))) is not None:
                 # A weight that this module has frozen gets no gradient.
                 table[name] = given[source] if own.requires_grad else given[source].detach()
@@ -63,22 +63,46 @@ class ModuleCall:
                 continue
             if id(own) not in kept:
                 is_cast = self._cast and dtype is not None and own.is_floating_point()
-                device = found[0].device if found else own.device
-                kept[id(own)] = own.detach().to(device, dtype if is_cast else own.dtype, copy=True)
+                kept[id(own)] = own.detach().to(
+                    device or own.device, dtype if is_cast else own.dtype, copy=True
+                )
             table[name] = kept[id(own)]
         return installed
 
     @contextmanager
-    def _standing_in(self) -> Iterator[None]:
+    def _standing_in(self, own: "_Copy") -> Iterator[None]:
         """Let the original modules appear as their copies, for a patched forward or a hook that refers to them."""
-        before = [vars(original) for original, _ in self._twins]
+        before = list(map(vars, self._originals))
         try:
-            for original, twin in self._twins:
+            for original, twin in zip(self._originals, own.parts, strict=True):
                 object.__setattr__(original, "__dict__", vars(twin))
             yield
         finally:
-            for (original, _), attributes in zip(self._twins, before, strict=True):
+            for original, attributes in zip(self._originals, before, strict=True):
                 object.__setattr__(original, "__dict__", attributes)
+
+
+class _Copy(NamedTuple):
+    """A module and its submodules. Each slot is a weight's key, its table, its name there, and its first value."""
+
+    module: Any
+    parts: list[Any]
+    slots: list[tuple[str, Any, str, Any]]
+
+    @staticmethod
+    def of(template: Any) -> "_Copy":
+        """The weights are shared with the template, since each call puts others in their place."""
+        module = copy.deepcopy(
+            template, {id(each): each for each in (*template.parameters(), *template.buffers())}
+        )
+        slots = [
+            (f"{prefix}.{name}".removeprefix("."), table, name, tensor)
+            for prefix, part in module.named_modules(remove_duplicate=False)
+            for table in (part._parameters, part._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        return _Copy(module, list(module.modules()), slots)
 
 
 def plain_key(key: str) -> str:

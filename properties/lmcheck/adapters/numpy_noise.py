@@ -149,12 +149,12 @@ class _Run:
         if isinstance(value, list | tuple):
             parts = list(map(self.wrapped, value, exact or [None] * len(value)))
             return parts if isinstance(value, list) else tuple(parts)
-        array = np.asarray(value) if isinstance(value, np.generic) else value
+        array = _PLAIN_NUMPY.asarray(value) if isinstance(value, np.generic) else value
         if not is_floating(array):
             return value if exact is None else exact
         if self.noise is not None:
             return _Followed(array, self)
-        shadow = array if exact is None else np.asarray(exact)
+        shadow = array if exact is None else _PLAIN_NUMPY.asarray(exact)
         return _Followed(array, self, shadow.astype(np.float64, copy=shadow is array))
 
     @contextmanager

@@ -53,12 +53,24 @@ def paired(function: Any, reference: Any, names: list[str], *, cast: bool) -> Pa
             f"and in the reference {tuple(theirs[odd[0]].shape)}."
         )
 
+    for key, pair in _unsaved_state(function, reference).items():
+        ours[key], theirs[key] = pair
     differing = [
         key for key in theirs if not theirs[key].requires_grad and not _is_close(ours[key], theirs[key])
     ]
     own_buffers = [key for key in differing if not isinstance(theirs[key], torch.nn.Parameter)]
+    constants = [
+        key
+        for key in theirs
+        if key not in differing and not theirs[key].requires_grad and _is_constant(theirs[key])
+    ]
+    # Values between 0 and 1 would be no valid mask.
+    masks = [key for key in constants if "mask" in key.rpartition(".")[2] and theirs[key].is_floating_point()]
+    counts = [
+        key for key in constants if not theirs[key].is_floating_point() and "num_batches_tracked" not in key
+    ]
     our_ties, their_ties = _first_names(ours), _first_names(theirs)
-    sources = {key: first for key, first in their_ties.items() if key not in own_buffers}
+    sources = {key: first for key, first in their_ties.items() if key not in (*own_buffers, *masks)}
     our_sources = {key: first for key, first in our_ties.items() if first in sources.values()}
     given = {key: theirs[key] for key in dict.fromkeys(sources.values())}
     trained = {key: as_numpy(tensor) for key, tensor in given.items() if tensor.requires_grad}
@@ -67,6 +79,8 @@ def paired(function: Any, reference: Any, names: list[str], *, cast: bool) -> Pa
     notes = []
     if own_buffers:
         notes.append(f"the modules differ in the buffer {_listed(own_buffers)}, so each kept its own.")
+    if masks or counts:
+        notes.append(f"the constant buffer {_listed(masks + counts)} was not tried with other values.")
     if frozen := [key for key in differing if key not in own_buffers]:
         notes.append(
             f"the frozen {_listed(frozen)} was given the reference's values, and its own were not checked."
@@ -106,6 +120,18 @@ def _state(module: Any) -> dict[str, Any] | None:
     return state
 
 
+def _unsaved_state(function: Any, reference: Any) -> dict[str, tuple[Any, Any]]:
+    """The constant buffers that both modules have and neither saves, such as an empty KV cache."""
+    ours, theirs = ({plain_key(key): each for key, each in m.named_buffers()} for m in (function, reference))
+    saved = set(map(plain_key, reference.state_dict()))
+    pairs = {key: (ours[key], theirs[key]) for key in theirs if key in ours and key not in saved}
+    return {key: (a, b) for key, (a, b) in pairs.items() if a.shape == b.shape and _is_constant(b)}
+
+
+def _is_constant(tensor: Any) -> bool:
+    return bool(tensor.numel() and not tensor.is_complex() and (tensor == tensor.flatten()[0]).all())
+
+
 def _first_names(state: dict[str, Any]) -> dict[str, str]:
     """For each key, the first of the keys that share its tensor."""
     first = {id(tensor): key for key, tensor in sorted(state.items(), reverse=True)}
@@ -113,7 +139,7 @@ def _first_names(state: dict[str, Any]) -> dict[str, str]:
 
 
 def _is_close(ours: Any, theirs: Any) -> bool:
-    """Whether two tensors differ by no more than rounding. In a table of angles, that grows with the rows."""
+    """Whether two tensors differ by no more than rounding. In a table of sines, that grows with the rows."""
     if not (ours.is_floating_point() and theirs.is_floating_point() and theirs.numel()):
         return bool((ours.cpu() == theirs.cpu()).all())
     eps = max(
@@ -121,7 +147,7 @@ def _is_close(ours: Any, theirs: Any) -> bool:
         min(torch.finfo(each.dtype).eps for each in (ours, theirs)) / _BUFFER_EPS,
     )
     a, b = (each.detach().cpu().double() for each in (ours, theirs))
-    is_table = b.ndim > 1 and b.abs().max() <= 2
+    is_table = b.ndim > 1 and 0.5 < b.abs().max() <= 2
     return bool(torch.isclose(a, b, _BUFFER_EPS * eps, 2 * max(b.shape) * 2.0**-23 if is_table else 0).all())
 
 

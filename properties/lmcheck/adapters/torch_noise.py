@@ -19,7 +19,6 @@ from lmcheck.adapters.torch_operations import (
     FUSED,
     PRODUCTS,
     SCATTERS,
-    SELECTIONS,
     SOFTMAXES,
     STEPS,
     SUMS,
@@ -27,6 +26,7 @@ from lmcheck.adapters.torch_operations import (
     argument_of,
     entries_pooled,
     floats_in,
+    is_selection,
     roundoff,
     tensors_in,
     terms_in_a_sum,
@@ -105,9 +105,9 @@ class _Exact(Float64):
         self.trace.has_half |= any(tensor.itemsize < 4 for tensor in floats_in(tensors))
         if args and floats_in(args[0]):
             truncated = name in CASTS and not floats_in(result)
-            self.trace.selected |= name in SELECTIONS
+            self.trace.selected |= is_selection(name, args)
             self.trace.stepped |= (
-                name in STEPS or name in SELECTIONS or truncated or "rounding_mode" in kwargs
+                name in STEPS or is_selection(name, args) or truncated or "rounding_mode" in kwargs
             )
         self.trace.wrote_infinity |= any(
             isinstance(each, float) and each == -math.inf for each in (*args, result)
@@ -133,8 +133,8 @@ class _Noisy(Interceptor):
 
     def computed(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         if self.noise.order is not None:
-            return self._steered(op, args, kwargs) if name in SELECTIONS else op(*args, **kwargs)
-        if name in SELECTIONS or name == "eq":
+            return self._steered(op, args, kwargs) if is_selection(name, args) else op(*args, **kwargs)
+        if is_selection(name, args) or name == "eq":
             return self._selected(op, name, args, kwargs) if self.noise.nudged else op(*args, **kwargs)
         accumulates = name in SCATTERS and ("put" not in name or (len(args) > 3 and args[3]))
         if name in EXACT or name in STEPS or (name in SCATTERS and not accumulates):
@@ -264,7 +264,7 @@ class _Noisy(Interceptor):
         self._shift(result, roundoff(mean.dtype) * (g - mean).abs() * (p > 0))
 
     def _selected(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """A selection looks at nudged values, which also breaks exact ties at random."""
+        """A selection looks at nudged values, which also breaks exact ties. The values that it gives stay."""
         result = op(*args, **kwargs)
         if not floats_in(args[0]) or "out" in kwargs:
             return result
@@ -276,7 +276,7 @@ class _Noisy(Interceptor):
         nudged = op(self._nudged(args[0]), *args[1:], **kwargs)
         if isinstance(result, torch.Tensor):
             return nudged
-        return torch.where(result[0].isfinite(), nudged[0].to(result[0].dtype), result[0]), nudged[1]
+        return result[0], *nudged[1:]
 
     def _steered(self, op: Any, args: Any, kwargs: Any) -> Any:
         """A selection whose ties are broken towards the order that the run was given."""
@@ -295,7 +295,7 @@ class _Noisy(Interceptor):
         steered = op(
             torch.from_numpy(sign * ranks).reshape(args[0].shape).to(args[0].device), *args[1:], **kwargs
         )
-        return steered if torch.is_tensor(result) else (result[0], steered[1])
+        return steered if torch.is_tensor(result) else (result[0], *steered[1:])
 
     def _one_of_the_ties(self, args: Any, equal: Any) -> Any:
         for extreme, which in self.extremes:

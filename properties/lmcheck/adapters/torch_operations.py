@@ -26,7 +26,12 @@ STEPS = _names("""
     lt le gt ge eq ne sign sgn signbit floor ceil round trunc frac floor_divide remainder fmod heaviside
     searchsorted bucketize threshold threshold_backward hardtanh_backward leaky_relu_backward
 """)
-SELECTIONS = _names("argmax argmin topk sort argsort max min amax amin kthvalue median cummax cummin")
+_SELECTIONS = _names("""
+    argmax argmin topk sort argsort max min amax amin kthvalue median nanmedian cummax cummin
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+""")
+#: The `mode` in which an embedding bag takes a maximum.
+_BAG_MAX = 2
 SUMS = _names("sum nansum mean cumsum trace")
 SOFTMAXES = _names("_softmax _safe_softmax _log_softmax")
 SCATTERS = _names("index_add scatter_add index_put _index_put_impl embedding_dense_backward")
@@ -49,6 +54,11 @@ def described(op: Any) -> tuple[str, bool]:
     """An operation's name, the same for its in-place form, and whether it only makes a view."""
     name = op.overloadpacket.__name__.removesuffix("_")
     return name, bool(op.is_view) or torch.Tag.inplace_view in op.tags or name in _UNMARKED_VIEWS
+
+
+def is_selection(name: str, args: Any) -> bool:
+    """Whether an operation picks entries of its first argument by their size, and so may meet a tie."""
+    return name in _SELECTIONS or (name == "_embedding_bag" and len(args) > 4 and args[4] == _BAG_MAX)
 
 
 def terms_in_a_sum(name: str, args: Any, result: Any) -> int:

@@ -76,10 +76,10 @@ class Estimate:
             raise ReferenceFails("the shape of its answer depends on rounding")
         self.exact = {path: _wide(array) for path, array in self._defined(exact).items()}
         self._require_finite(plain)
-        self.other_outputs = oracle.habits.other_outputs
+        self.habits = oracle.habits
         self.dtypes = {path: array.dtype for path, array in plain.items()}
         self._precisions = {path: precision_of(array) for path, array in plain.items() if is_floating(array)}
-        if not oracle.habits.repeats or entries_in(arguments) <= _REPEATED_UP_TO:
+        if not self.habits.repeats or entries_in(arguments) <= _REPEATED_UP_TO:
             self._require_repeatable(plain)
         self._tally: _Tally | None = _Tally(plain, self._zeros())
         self._runs = 0

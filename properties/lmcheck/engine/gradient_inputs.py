@@ -13,7 +13,7 @@ from lmcheck.core.precision import Array, precision_like
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.function import Function
 from lmcheck.engine.kind import Kind
-from lmcheck.engine.sources import calls, every_setting, thorough
+from lmcheck.engine.sources import ONE_OUTPUT_SEEDS, calls, every_setting, thorough
 from lmcheck.inputs.plan import Plan
 from lmcheck.inputs.recipe import Recipe
 from lmcheck.inputs.source import Inputs, Source
@@ -51,6 +51,8 @@ def _past_overflow(probe: ArrayProbe) -> float:
 
 
 def _with_cotangent(probe: Function, plan: Plan, call: Inputs) -> Inputs:
+    if plan.seed in ONE_OUTPUT_SEEDS and "several outputs" not in probe.subject.memo:
+        raise OutOfDomain
     if probe.kind.is_fixed:
         # Given inputs may be large, and their plans differ in layout alone, so one draw serves them all.
         key, memo = (probe.precision, replace(plan, layouts={})), probe.subject.memo
@@ -70,6 +72,8 @@ def _cotangents(probe: Function, plan: Plan, call: Inputs) -> dict[str, Array]:
     outputs = probe.differentiable_outputs(call)
     if not outputs:
         raise OutOfDomain
+    if len(outputs) > 1:
+        probe.subject.memo["several outputs"] = True
     for path, output in outputs.items():
         used = (generator.random(output.shape) < 0.8) | (math.prod(output.shape) < 3)
         values = generator.standard_normal(output.shape) * used
@@ -79,7 +83,15 @@ def _cotangents(probe: Function, plan: Plan, call: Inputs) -> dict[str, Array]:
             values[..., -1] = 4
         own = probe.precision if probe.budget == "derived" else precision_like(output, probe.precision)
         cotangents[path] = own.round(np.where(np.isfinite(output), values, 0)).copy(order="C")
-    return cotangents
+    if plan.seed not in ONE_OUTPUT_SEEDS:
+        return cotangents
+    smallest_first = sorted(cotangents, key=lambda path: cotangents[path].size)
+    if len(cotangents) <= max(place := ONE_OUTPUT_SEEDS.index(plan.seed), 1):
+        raise OutOfDomain
+    return {
+        path: values if path == smallest_first[place] else np.zeros_like(values)
+        for path, values in cotangents.items()
+    }
 
 
 def gradient_calls(probe: Function) -> Source:

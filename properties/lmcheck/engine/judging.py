@@ -85,8 +85,12 @@ class Judge:
 
     def _note_what_is_left_out(self, run: Run, estimate: Estimate) -> None:
         f = self._f
-        for path, class_name in estimate.other_outputs.items():
+        for path, class_name in estimate.habits.other_outputs.items():
             f.add_note(f"output {path}, a {class_name}, is no array and was not compared.")
+        for name in sorted({path.partition("[")[0] for path in estimate.habits.undeclared_writes}):
+            f.add_note(
+                f"what the reference writes to {name} was not compared. It is with mutates=[{name!r}]."
+            )
         for path in estimate.undefined:
             f.add_note(f"{run.calls[path].name} was not compared where the reference's is not finite.")
         for path, dtype in estimate.dtypes.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,28 @@ from lmcheck.core.precision import Array, Precision, is_floating
 from lmcheck.core.trees import argument_leaves, leaves, with_argument_leaves
 from lmcheck.engine.bridge import Bridge, CannotFollow, Leaves, Noise, Trace
 from lmcheck.engine.estimate import Estimate, ReferenceFails
-from lmcheck.engine.oracle import BUFFERS, PARAMETERS, Arrays, afterwards, is_array, is_gradient
+from lmcheck.engine.oracle import PARAMETERS, Arrays, afterwards, is_array, is_gradient
 from lmcheck.engine.probe import send
 from lmcheck.engine.subject import Subject
 from lmcheck.inputs.source import Inputs
+
+_WATCHED_CALLS = 2
 
 
 @dataclass
 class Habits:
     """What a reference has been seen to do.
 
-    `writes` holds the paths of the arguments that it has changed, and `other_outputs` the classes of the outputs
-    that are no arrays. `stops` says, of an argument with no gradient under some options, whether it was detached.
+    `writes` holds the paths of the arguments that it has changed, if the subject may change them too.
+    `other_outputs` holds the classes of the outputs that are no arrays. `stops` says, of an argument with no
+    gradient under some options, whether it was detached.
     """
 
     repeats: bool = False
     can_be_followed: bool = False
+    calls: int = 0
     writes: set[str] = field(default_factory=set)
+    undeclared_writes: set[str] = field(default_factory=set)
     other_outputs: dict[str, str] = field(default_factory=dict)
     stops: dict[tuple[str, str], bool] = field(default_factory=dict)
 
@@ -83,15 +89,16 @@ class Measuring:
     def plain(self, arguments: Inputs, cotangents: Arrays | None = None) -> dict[str, Array]:
         """The reference as it is written."""
         sent = self._sent(arguments, cotangents)
-        unwritten = {
-            path: leaf for path, leaf in self._writable(sent).items() if path not in self.habits.writes
-        }
+        # The first calls also show whether it writes to an argument that was not declared.
+        self.habits.calls += 1
+        watched = partial(self._writable, sent, any_argument=self.habits.calls <= _WATCHED_CALLS)
+        unwritten = {path: leaf for path, leaf in watched().items() if path not in self.habits.writes}
         before = {path: np.array(self.bridge.receive(leaf)) for path, leaf in unwritten.items()}
         found = self._guarded(lambda: self._whole(sent, arguments))
-        after = self._writable(sent)
-        self.habits.writes |= {
-            path for path in before if not identical(before[path], self.bridge.receive(after[path]))
-        }
+        after, declared = watched(), self._writable(sent)
+        for path in before.keys() & after.keys():
+            if not identical(before[path], self.bridge.receive(after[path])):
+                (self.habits.writes if path in declared else self.habits.undeclared_writes).add(path)
         found |= self._left(sent) if cotangents is None else {}
         return self._with_stopped_gradients(self._received(found), arguments, cotangents)
 
@@ -153,16 +160,16 @@ class Measuring:
         found = argument_leaves(sent)
         return {path: found[path] for path in self.differentiable(arguments)}
 
-    def _writable(self, sent: Inputs) -> Leaves:
-        found = argument_leaves({name: sent.get(name) for name in self.writable})
+    def _writable(self, sent: Inputs, *, any_argument: bool = False) -> Leaves:
+        found = argument_leaves({name: sent.get(name) for name in (sent if any_argument else self.writable)})
         return {path: leaf for path, leaf in found.items() if hasattr(leaf, "dtype")}
 
     def _left(self, sent: Inputs) -> Leaves:
-        """What the reference has left where it writes. A module's counters, such as of its batches, do not count."""
+        """What the reference has left where it writes. A batch norm's count of its batches changes no answer."""
         return {
             afterwards(path): leaf
             for path, leaf in self._writable(sent).items()
-            if path in self.habits.writes and ("float" in str(leaf.dtype) or not path.startswith(BUFFERS))
+            if path in self.habits.writes and "num_batches_tracked" not in path
         }
 
     def _with_stopped_gradients(
@@ -185,7 +192,8 @@ class Measuring:
         """Whether the answer moves with an argument. It does not with a mask of floats."""
         leaf = argument_leaves(arguments)[path]
         moved = (
-            with_argument_leaves(arguments, {path: (leaf * step).astype(leaf.dtype)}) for step in (0.9, 0.8)
+            with_argument_leaves(arguments, {path: (step * leaf + (1 - step) / 2).astype(leaf.dtype)})
+            for step in (0.9, 0.8)
         )
         try:
             first, second = map(self.plain, moved)

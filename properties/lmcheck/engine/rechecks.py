@@ -184,10 +184,11 @@ def _small(f: "Function", calls: Calls, path: str) -> Array:
 
 
 def _without_rounding(f: "Function", run: Run) -> Calls | None:
-    """The results of the same call in float64. A cast of the subject's to a narrower dtype is not undone."""
+    """The results of the same call in float64. None if the subject has a step in a narrower dtype."""
     used = f.bridge.dtypes_used(partial(f.answers, run.whole, run.expectation))
-    narrows = any(PRECISIONS[name].u > f.precision.u for name in used)
-    if not narrows and (calls := _in_float64(f, run)) is not None:
+    if any(PRECISIONS[name].u > f.precision.u for name in used):
+        return None
+    if (calls := _in_float64(f, run)) is not None:
         return calls
     finer = _in_dtype(f, run.whole, FLOAT64)
     return None if finer is None else finer.calls

@@ -24,6 +24,10 @@ _UNDECLARED = {
     "max_position": "Positions from 131,072 up were not tried: declare max_position to try them.",
 }
 
+#: A plan with the nth of these seeds sends an upstream gradient to the nth smallest output alone, since the gradient
+#: of an auxiliary loss could hide in the rounding of a large output's.
+ONE_OUTPUT_SEEDS = range(7001, 7005)
+
 Adjust = Callable[[Plan], Plan]
 Listing = Callable[[ArrayProbe, Sequence[str]], Iterable[Plan]]
 
@@ -43,13 +47,16 @@ def every_setting(probe: ArrayProbe, arrays: Sequence[str]) -> Iterable[Plan]:
 def thorough(probe: ArrayProbe, arrays: Sequence[str]) -> Iterable[Plan]:
     """Every class of input, up to the largest declared sizes."""
     space = probe.space
+    has_cotangents = probe.budget == "measured" and "cotangent" in arrays
+    alone = [replace(boundaries.ordinary(space), seed=seed) for seed in ONE_OUTPUT_SEEDS if has_cotangents]
     if probe.kind.is_fixed:
-        return boundaries.as_given(space, arrays)
+        return chain(boundaries.as_given(space, arrays), alone)
     shared = boundaries.thorough
     if space.of_rows:
         shared = row_boundaries.for_gradients if "cotangent" in arrays else row_boundaries.thorough
     own = probe.kind.boundaries(space, **probe.subject.conventions)
-    return chain(shared(space, arrays), own, large_sizes.plans(space, past_chunks=probe.budget == "measured"))
+    large = large_sizes.plans(space, past_chunks=probe.budget == "measured")
+    return chain(shared(space, arrays), own, alone, large)
 
 
 def calls(

@@ -64,12 +64,11 @@ class Choices:
         allowance = np.maximum(allowed, np.where(jumped, 0, _NOISE * self.largest))
         allowance = np.where(self.is_varied, _UNTRIED * self.largest, allowance)
         is_wrong = ~(distance(got, exact) <= allowed)
-        choices = [self.other, *steered]
+        choices = [self.other]
         if self.is_gradient:  # Tied entries may share a gradient in any proportion.
             choices.append(np.clip(got, np.minimum(exact, self.other), np.maximum(exact, self.other)))
-        for choice in choices:
-            is_other = distance(choice, exact) > LOUDNESS * allowed
-            fits = is_wrong & is_other & (distance(got, choice) <= self._near(choice))
+        for choice in (*choices, *steered):
+            fits = is_wrong & (distance(got, choice) <= self._near(choice))
             value, allowance = np.where(fits, choice, value), np.where(fits, self._near(choice), allowance)
 
         unmatched = ~jumped & (distance(got, value) > allowance + MARGIN * self.usual.offset)
@@ -81,18 +80,22 @@ class Choices:
         )
 
         if self.is_gradient:
-            is_invalid = self._changes_a_total(np.where(is_wrong, got - exact, 0))
+            is_invalid = is_wrong & self._changes_a_total(got)
             value, allowance = np.where(is_invalid, exact, value), np.where(is_invalid, allowed, allowance)
         return Measured.of(value, allowance / MARGIN, self.usual.offset)
 
-    def _changes_a_total(self, errors: Array) -> Array:
+    def _changes_a_total(self, got: Array) -> Array:
         """Mark the jumps that do not add up as a valid choice's do, as when each tied entry gets all the gradient."""
-        jumps = np.where(np.abs(errors) > LOUDNESS * MARGIN * self.usual.budget, errors, 0)
-        invalid = np.zeros(jumps.shape, bool)
+        jumped = self.jumps > 0
+        errors = np.where(jumped, got - self.usual.value, 0)
+        slack = np.where(jumped, GROSS * np.abs(errors) + MARGIN * self.usual.budget, 0)
+        invalid = np.zeros(errors.shape, bool)
         for axis, total in enumerate(self.totals):
-            slack = _UNTRIED * total + GROSS * np.abs(jumps).sum(axis, keepdims=True)
-            invalid |= (np.abs(jumps.sum(axis, keepdims=True)) > slack) & (total <= GROSS * self._moves(axis))
-        return np.asarray(invalid & (jumps != 0))
+            allowed = _UNTRIED * total + slack.sum(axis, keepdims=True)
+            invalid |= (np.abs(errors.sum(axis, keepdims=True)) > allowed) & (
+                total <= GROSS * self._moves(axis)
+            )
+        return np.asarray(invalid & jumped)
 
     def _moves(self, axis: int) -> Array:
         """The largest jump on each line, or −1 where nothing jumped."""

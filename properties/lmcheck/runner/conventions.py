@@ -302,8 +302,13 @@ class Conventions:
         for name, default in kind.options.items():
             if name not in subject.keywords and isinstance(default, bool | str):
                 options[name] = kind.inputs[name]
-        is_float64 = isinstance(probe, Function) and probe.precision is FLOAT64 and kind.tensors
-        if is_float64 and isinstance(probe, Function) and probe.rounds_to_float32():
+        takes_arrays = kind.tensors or kind.is_fixed
+        if (
+            isinstance(probe, Function)
+            and probe.precision is FLOAT64
+            and takes_arrays
+            and probe.rounds_to_float32()
+        ):
             options["computes_in"] = ["float32"]
         present = kind.options | subject.conventions | dict(subject.declared)
         # With no smoothing declared, say, the laws that need one are skipped, which proves nothing.
