@@ -21,7 +21,7 @@ QUICK = {"max_examples": 4, "length_cap": 20}
 
 def diff(a, b, **declared):
     (found,) = resolve(target := Target(b, None, declared, against=a))
-    (task,) = tasks_for([found], target, Settings())
+    task, *_ = tasks_for([found], target, Settings())
     return execute(task, found.subject, Settings())
 
 

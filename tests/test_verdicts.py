@@ -61,14 +61,18 @@ def test_a_gradient_that_rounding_would_hide_is_inconclusive():
     def drowned(x):
         return x * 1000 - x * 999
 
-    report = lmcheck.compare(drowned, drowned, (torch.linspace(1, 2, 9).bfloat16(),), laws="gradient")
-    assert (only(report).status, "error of 10%" in only(report).message) == ("inconclusive", True)
+    x = (torch.linspace(1, 2, 9).bfloat16(),)
+    lmcheck.compare(torch.clone, drowned, x, laws="gradient").assert_ok()
+    assert (
+        only(lmcheck.compare(lambda x: x + (x - x.detach()) / 2, drowned, x, laws="gradient")).status
+        == "inconclusive"
+    )
 
 
 @pytest.mark.parametrize(
     ("backward", "words"),
     [
-        (lambda g: g.mul_(1).zero_(), "changed its argument `cotangent`"),
+        (lambda g: g.clone() + g.zero_(), "changed its argument `cotangent`"),
         (lambda g: g.view(7, 13), "test_verdicts.py:"),
     ],
 )
