@@ -91,7 +91,7 @@ def test_a_tolerance_bounds_the_whole_gap():
 
 def test_a_sound_cache_and_padding_pass():
     result = result_of(model_named("llama"), Cached(model_named("llama")))
-    assert (result.status, "cache and padding" in result.note) == ("passed", True)
+    assert (result.status, "cache (for up to 65 calls) and padding" in result.note) == ("passed", True)
 
 
 @pytest.mark.parametrize(("port", "route"), [(ForgetsItsPrompt, "cache"), (ReadsItsPads, "on the left")])

@@ -1,13 +1,15 @@
 """The weights that two torch models share, changed alike in both for the length of a comparison."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lmcheck.adapters.torch_float64 import Float64, compiler_stance
 from lmcheck.adapters.torch_network import Network, address, tensors_read
 from lmcheck.adapters.weight_matches import (
     Match,
@@ -18,6 +20,8 @@ from lmcheck.adapters.weight_matches import (
     is_derived,
     laid_out,
     matches_of,
+    may_be_rounded,
+    rounded_like,
 )
 from lmcheck.core.errors import Skip
 from lmcheck.core.precision import Array
@@ -28,6 +32,16 @@ _SAME = 1e-3
 _SILENT = 1e-5
 #: A larger gradient is kept only as its products with two random vectors.
 _MOST_ENTRIES = 2**16
+
+_Mode = Callable[[], AbstractContextManager[Any]]
+
+
+class _Reads(NamedTuple):
+    """The weights that a forward pass never read, the other tensors that it did, and the buffers among those."""
+
+    unread: dict[str, Any]
+    held: list[Any]
+    buffers: set[str]
 
 
 class PairedWeights:
@@ -42,10 +56,24 @@ class PairedWeights:
             side: {name: tensor for name, tensor in network.weights.items() if is_constant(tensor)}
             for side, network in self._networks.items()
         }
-        self.has_constants = bool(self._constant["A"])
+        self.has_constants = bool(self._constant["A"]) or any(map(is_constant, a.buffers.values()))
         self.padding_ids = a.padding_ids | b.padding_ids
         self.unread: list[str] = []
+        self.swapped: list[tuple[str, str]] = []
+        self.fixed_buffers: list[str] = []
+        self.are_same = False
         self._matches: list[Match] = []
+        self._buffers = [
+            match
+            for name, ours in a.buffers.items()
+            for other, theirs in b.buffers.items()
+            if a.bare(name) == b.bare(other) and ours.shape == theirs.shape
+            for match in islice(matches_of(name, ours, other, theirs), 1)
+            if not match.b[other]
+        ]
+        self._varied_buffers: list[Match] = []
+        #: The dtype to which A's unpaired weights are rounded, to be as B stores them.
+        self._stored_in: torch.dtype | None = None
 
     @property
     def paired(self) -> list[str]:
@@ -63,26 +91,37 @@ class PairedWeights:
             if self._verbatim and match.b[match.name] and self._is_constant(match)
         ]
 
-    def pair(self, forward: Callable[[str], Any], agree: Callable[[], bool], ids: Array) -> None:
+    def pair(
+        self, forward: Callable[[str], Any], agree: Callable[[], bool], ids: Array, *, half: bool
+    ) -> None:
         a, b = (network.weights for network in self._networks.values())
         if self._verbatim:
             self._matches = self._verbatim
         else:
             varied = [{n: x[n] for n in x if n not in self._constant[s]} for s, x in (("A", a), ("B", b))]
-            self._matches = by_value(*varied) + list(filter(self._is_constant, by_place(a, b)))
-        cached = self._cached(forward)
+            in_b = {self._networks["B"].bare(name): name for name in b}
+            namesakes = {x: y for x in a if (y := x if x in b else in_b.get(self._networks["A"].bare(x)))}
+            self._matches = by_value(*varied) + list(filter(self._is_constant, by_place(a, b, namesakes)))
+        reads = {side: self._reads(side, forward) for side in "AB"}
+        cached = self._cached(reads)
         self._matches = [m for m in self._matches if cached.isdisjoint(_members(m))]
+        self._compare_storage(reads)
         placed = list(filter(self._is_constant, self._matches))
         if placed and not agree():
             self._matches = [match for match in self._matches if match not in placed]
         else:
             placed = []
-        self._pair_by_gradients(placed, cached, ids)
+        with compiler_stance() if half else nullcontext():
+            self._pair_by_gradients(placed, cached, ids, Float64 if half else nullcontext)
+        self._prefer_names()
+        if half:
+            self._compare_storage(reads)
+        self._choose_buffers(reads)
 
     @contextmanager
-    def perturbed(self) -> Iterator[None]:
+    def alike(self, *, perturbed: bool = True) -> Iterator[None]:
         with torch.inference_mode(False):
-            tensors = self._replacements()
+            tensors = self._replacements(perturbed=perturbed)
         a, b = self._networks.values()
         with a.holding(tensors), b.holding(tensors):
             yield
@@ -115,45 +154,106 @@ class PairedWeights:
         taken = {member for match in matches for member in _members(match)}
         return {name: x for name, x in self._networks[side].weights.items() if (side, name) not in taken}
 
-    def _replacements(self) -> dict[int, Any]:
+    def _replacements(self, *, perturbed: bool) -> dict[int, Any]:
         """Return a new parameter for each weight's id, so that the user's own get no gradient and run no hook."""
         a, b = self._networks.values()
         tensors = {id(old): _like(old, old.detach()) for old in (*a.weights.values(), *b.weights.values())}
+        if self._stored_in in (torch.bfloat16, torch.float16):
+            for old in self._without("A", self._matches).values():
+                tensors[id(old)] = _like(old, old.detach().to(self._stored_in))
         for match in self._matches:
-            new = (
-                match.values if self._costly and not self._is_constant(match) else match.perturbed(self._seed)
-            )
+            is_changed = perturbed and (self._is_constant(match) or not self._costly)
+            new = match.perturbed(self._seed) if is_changed else match.values
             for side, name in _members(match):
                 old = self._networks[side].weights[name]
                 tensors[id(old)] = _like(old, laid_out(new, old, transposed=side == "B" and match.b[name]))
-        for match in by_name(a.buffers, b.buffers):  # A cast of a model rounds its rotary frequencies too.
-            for old in a.buffers[match.name], b.buffers[match.name]:
-                cast = match.values.to(old)
-                if not match.b[match.name] and cast.shape == old.shape and not torch.equal(cast, old):
-                    tensors[id(old)] = cast
+        for match in self._buffers:
+            olds = [self._networks[side].buffers[name] for side, name in _members(match)]
+            if perturbed and match in self._varied_buffers:
+                tensors |= {id(old): match.perturbed(self._seed).to(old) for old in olds}
+            elif may_be_rounded(match.values):  # A cast of a model rounds its rotary frequencies too.
+                casts = [(old, match.values.to(old, copy=True)) for old in olds]
+                tensors |= {id(old): cast for old, cast in casts if not torch.equal(cast, old)}
         return tensors
 
-    def _cached(self, forward: Callable[[str], Any]) -> set[tuple[str, str]]:
+    def _reads(self, side: str, forward: Callable[[str], Any]) -> _Reads:
+        network = self._networks[side]
+        forward(side)  # A copy may be made at the first call.
+        with self.alike():
+            now = {name: x for name, x in network.root.named_parameters() if name in network.weights}
+            # Where the memory is still the user's, a view of it may be an old one.
+            keys = {
+                n: id(x) if address(x) == address(network.weights[n]) else address(x) for n, x in now.items()
+            }
+            read = tensors_read(partial(forward, side))
+            seen, own = {*map(id, read), *map(address, read)}, set(map(address, now.values()))
+            return _Reads(
+                {name: network.weights[name] for name in now if keys[name] not in seen},
+                [x for x in read if address(x) not in own],
+                {
+                    name
+                    for name, x in network.root.named_buffers()
+                    if name in network.buffers and address(x) in seen
+                },
+            )
+
+    def _compare_storage(self, reads: Mapping[str, _Reads]) -> None:
+        """Find out whether A can be rounded so that no number that B reads has lost more than A's has."""
+        ours, theirs = (self._without(side, self._matches).values() for side in "AB")
+        self._stored_in = rounded_like(ours, theirs)
+        a, b = reads["A"].held, reads["B"].held
+        shared = all(
+            any(x.shape == y.shape and torch.equal(x.cpu().double(), y.cpu().double()) for y in others)
+            for own, others in ((a, b), (b, a))
+            for x in filter(may_be_rounded, own)
+        )
+        is_copied = any(_may_hold(x, matrix) for x in a for matrix in reads["A"].unread.values())
+        is_known = self._stored_in is not None or not any(map(may_be_rounded, (*ours, *theirs)))
+        self.are_same = is_known and shared and not is_copied
+
+    def _prefer_names(self) -> None:
+        """Where pairs only exchange names that both models have, a checkpoint would load by those names."""
+        a, b = self._networks.values()
+        names = {m: (a.bare(m.name), b.bare(*m.b)) for m in filter(self._is_constant, self._matches)}
+        crossed = {match: (x, y) for match, (x, y) in names.items() if x != y}
+        for _ in range(
+            len(crossed)
+        ):  # Only whole cycles are left. Layers that are merely renumbered make none.
+            theirs = {y for _, y in crossed.values()}
+            crossed = {match: (x, y) for match, (x, y) in crossed.items() if x in theirs}
+        in_b = {y: next(iter(match.b)) for match, (_, y) in crossed.items()}
+        namesakes = [
+            next(matches_of(m.name, a.weights[m.name], in_b[x], b.weights[in_b[x]]), None)
+            for m, (x, _) in crossed.items()
+        ]
+        if all(namesakes):
+            self._matches = [m for m in self._matches if m not in crossed] + list(filter(None, namesakes))
+            self.swapped = list(crossed.values())
+
+    def _choose_buffers(self, reads: Mapping[str, _Reads]) -> None:
+        """A constant vector, such as a router's bias or a running mean, is varied. A larger buffer may be a cache."""
+        a = self._networks["A"]
+        constant = [
+            n for n, x in a.buffers.items() if n in reads["A"].buffers and "mask" not in n and is_constant(x)
+        ]
+        for match in self._buffers:
+            if match.name in constant and match.values.squeeze().ndim == 1 and match.values.abs().max() <= 1:
+                (other,) = match.b
+                if other in reads["B"].buffers or not _may_be_folded(match.values, reads["B"].held, []):
+                    self._varied_buffers.append(match)
+        varied = {match.name for match in self._varied_buffers}
+        self.fixed_buffers = [name for name in constant if name not in varied]
+
+    def _cached(self, reads: Mapping[str, _Reads]) -> set[tuple[str, str]]:
         """Return the weights of which a model uses a copy that it made earlier, and that would go stale."""
-        unread, held = {}, {}
-        for side, network in self._networks.items():
-            forward(side)  # A copy may be made at the first call.
-            with self.perturbed():
-                now = {name: x for name, x in network.root.named_parameters() if name in network.weights}
-                # Where the memory is still the user's, a view of it may be an old one.
-                keys = {
-                    n: id(x) if address(x) == address(network.weights[n]) else address(x)
-                    for n, x in now.items()
-                }
-                read = [(x, {id(x), address(x)}) for x in tensors_read(partial(forward, side))]
-                seen, own = set().union(*(each for _, each in read)), set(map(address, now.values()))
-                unread[side] = {name: network.weights[name] for name in now if keys[name] not in seen}
-                held[side] = [x for x, _ in read if address(x) not in own]
-        cached = set()
+        unread, held = {s: reads[s].unread for s in "AB"}, {s: reads[s].held for s in "AB"}
+        cached, idle = set(), set()
         for side, other in ("AB", "BA"):
             spare = [*unread[side].values(), *self._without(other, self._matches).values()]
             copies = [x for x in held[side] if any(_may_hold(x, matrix) for matrix in spare)]
             reads_none = len(unread[side]) == len(self._networks[side].weights)
+            if not (reads_none or copies):
+                idle |= {(side, name) for name in unread[side]}
             for name, weight in unread[side].items():
                 is_varied = name not in self._constant[side] or weight.numel() == 1
                 is_merged = name.startswith(self._networks[side].merged)
@@ -163,10 +263,15 @@ class PairedWeights:
             for match in self._matches:
                 if not self._is_constant(match) and any(is_derived(x, match.values) for x in derived):
                     cached.add(("A", match.name))
+        for match in self._matches:
+            if _members(match) <= idle:  # Neither model reads it, as with an expert that no token chose.
+                cached -= _members(match)
         self.unread = [name for name in unread["B"] if ("B", name) not in cached and name not in unread["A"]]
         return cached
 
-    def _pair_by_gradients(self, placed: list[Match], cached: set[tuple[str, str]], ids: Array) -> None:
+    def _pair_by_gradients(
+        self, placed: list[Match], cached: set[tuple[str, str]], ids: Array, mode: _Mode
+    ) -> None:
         """Pair the remaining constant weights that have the same gradient, and so the same meaning.
 
         Of the `placed` pairs, under which the models disagree, keep those that no other layout or order explains.
@@ -182,7 +287,7 @@ class PairedWeights:
             )
             if not (a and b):
                 return
-            ours, theirs = self._whole_gradients({"A": a, "B": b}, ids)
+            ours, theirs = self._whole_gradients({"A": a, "B": b}, ids, mode)
             alike = [
                 match
                 for x in ours
@@ -200,7 +305,9 @@ class PairedWeights:
             others = [theirs[y] for y in ([name] if self._verbatim else theirs) if y in theirs]
             return any(_close(ours[name].flatten().msort(), other.flatten().msort()) for other in others)
 
+        # A weight that is rescaled or folded changes what its neighbours mean. One that is only fused does not.
         is_converted = any(n not in self._constant[s] for s in "AB" for n in self._without(s, self._matches))
+        is_converted &= self._stored_in is None or bool(cached)
         ignored = [m for x in ours for y in self.unread if y in b for m in matches_of(x, a[x], y, b[y])]
         for match in placed + ([] if self._verbatim else ignored):
             (other,) = match.b
@@ -218,17 +325,19 @@ class PairedWeights:
                 self._matches.append(match)
                 del a[match.name], b[other]
 
-    def _whole_gradients(self, weights: Mapping[str, Mapping[str, Any]], ids: Array) -> list[dict[str, Any]]:
+    def _whole_gradients(
+        self, weights: Mapping[str, Mapping[str, Any]], ids: Array, mode: _Mode
+    ) -> list[dict[str, Any]]:
         """Return each side's gradients of these weights, without those that are 0 but for rounding."""
 
         def add(found: dict[str, Any], name: str, gradient: Any) -> None:
-            found[name] = found.get(name, 0) + gradient.float().cpu()
+            found[name] = found.get(name, 0) + gradient.cpu()
 
         sides = []
-        with self.perturbed():
+        with self.alike():
             for side, names in weights.items():
                 found: dict[str, Any] = {}
-                with suppress(Skip):
+                with suppress(Skip), mode():
                     self._backward(side, ids, {name: partial(add, found, name) for name in names})
                 least = _SILENT * max((each.norm() for each in found.values()), default=0)
                 sides.append(
@@ -274,7 +383,8 @@ def _may_be_folded(weight: Any, held: Sequence[Any], copies: Sequence[Any]) -> b
 
 
 def _close(a: Any, b: Any) -> bool:
-    return bool(a.shape == b.shape and (a - b).norm() <= _SAME * a.norm())
+    share = max(_SAME, *(torch.finfo(each.dtype).eps for each in (a, b)))
+    return bool(a.shape == b.shape and (a.float() - b.float()).norm() <= share * a.float().norm())
 
 
 def _summary(gradient: Any) -> Array:

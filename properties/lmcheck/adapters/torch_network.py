@@ -1,15 +1,19 @@
 """The torch modules inside a model: which tensors they read, and their gradients."""
 
+import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
+from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from lmcheck.adapters.torch_float64 import Interceptor
-from lmcheck.adapters.torch_modules import in_mode, restoring, uncompiled
+from lmcheck.adapters.torch_modules import in_mode, uncompiled
 from lmcheck.core.errors import Skip, located
 from lmcheck.core.precision import Array
 
@@ -21,6 +25,15 @@ class Network:
         self.root, self._vocab_size, self._gives_probs = root, vocab_size, gives_probs
         self.weights = {name: tensor for name, tensor in root.named_parameters() if _is_plain(tensor)}
         self.buffers = {name: tensor for name, tensor in root.named_buffers() if _is_plain(tensor)}
+
+    def bare(self, name: str) -> str:
+        """Return a name without the prefix that a wrapper gives to every weight."""
+        return name.removeprefix(self._prefix)
+
+    @cached_property
+    def _prefix(self) -> str:
+        levels = zip(*(name.split(".")[:-1] for name in self.weights), strict=False)
+        return "".join(f"{level[0]}." for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
     @property
     def padding_ids(self) -> set[int]:
@@ -37,7 +50,7 @@ class Network:
     @contextmanager
     def holding(self, tensors: Mapping[int, Any]) -> Iterator[None]:
         """Put these tensors in place of the parameters and buffers with these ids, which are never written to."""
-        with restoring(self.root.modules()), ExitStack() as undo:
+        with _leaving_no_trace(self.root), ExitStack() as undo:
             for module in self.root.modules():
                 for table in (module._parameters, module._buffers):
                     for name, old in list(table.items()):
@@ -67,6 +80,7 @@ class Network:
             _differentiating(),
             in_mode(self.root.modules(), training=False),
             torch.inference_mode(False),
+            _leaving_no_trace(self.root),
             torch.enable_grad(),
             ExitStack() as undo,
         ):
@@ -137,6 +151,47 @@ def address(tensor: Any) -> int:
 def _is_plain(value: Any) -> bool:
     is_tensor = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta
     return is_tensor and value.is_floating_point() and value.layout == torch.strided and value.numel() > 0
+
+
+@contextmanager
+def _leaving_no_trace(root: Any) -> Iterator[None]:
+    """Put back what a module's attributes held, at any depth, and detach the tensors that it wrote to in place."""
+    tables: list[tuple[Any, Any]] = []
+    tensors, seen, waiting = [], set(), [root]
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            tensors.append(value if value._base is None else value._base)
+        elif isinstance(value, dict | list | tuple):
+            entries = list(value.values() if isinstance(value, dict) else value)
+            waiting += [each for each in entries if not isinstance(each, str | int | float | None)]
+            if type(value) in (dict, OrderedDict, defaultdict, list):
+                tables.append((value, copy.copy(value)))
+        elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType) and _may_be_state(value):
+            waiting.append(vars(value))
+    tensors = [each for each in tensors if not each.requires_grad]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            if isinstance(table, list):
+                table[:] = before
+            elif table or before:
+                table.clear()
+                table.update(before)
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                tensor.detach_()
+
+
+def _may_be_state(value: Any) -> bool:
+    """Whether it is a module, or an object such as a cache. A logger or a trainer leads to the whole program."""
+    if isinstance(value, torch.nn.Module):
+        return True
+    held = tree_leaves(list(vars(value).values()))
+    return "cache" in type(value).__name__.lower() or any(isinstance(each, torch.Tensor) for each in held)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,11 +71,11 @@ def by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Match]:
     return [match for match in found if match]
 
 
-def by_place(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Match]:
-    """Return the matches among weights that have the same name, or else the same place in one list of sizes."""
-    if [each.numel() for each in a.values()] != [each.numel() for each in b.values()] or a.keys() == b.keys():
-        return by_name(a, b)
-    found = (next(matches_of(x, a[x], y, b[y]), None) for x, y in zip(a, b, strict=True))
+def by_place(a: Mapping[str, Any], b: Mapping[str, Any], namesakes: Mapping[str, str]) -> list[Match]:
+    """Return the matches among weights that have the same place in one list of sizes, or else among `namesakes`."""
+    sizes = [[each.numel() for each in side.values()] for side in (a, b)]
+    pairs = zip(a, b, strict=True) if sizes[0] == sizes[1] and a.keys() != b.keys() else namesakes.items()
+    found = (next(matches_of(x, a[x], y, b[y]), None) for x, y in pairs)
     return [match for match in found if match]
 
 
@@ -105,6 +105,24 @@ def is_derived(tensor: Any, matrix: Any) -> bool:
         if torch.cosine_similarity(other.flatten(), matrix.flatten(), dim=0).abs() > 0.6:
             return True
     return False
+
+
+def may_be_rounded(tensor: Any) -> bool:
+    """Whether a tensor holds only half-precision numbers, and not only whole ones, as a mask or a fresh gain does."""
+    return not _equal(tensor, tensor.round()) and any(_equal(tensor, tensor.to(d)) for d in _HALF_DTYPES)
+
+
+def rounded_like(ours: Collection[Any], theirs: Collection[Any]) -> torch.dtype | None:
+    """Return a dtype in which our tensors hold what theirs do, however fused or permuted, or else None."""
+
+    def moments(tensors: Collection[Any], dtype: torch.dtype) -> Any:
+        # Whole numbers lose nothing in a cast, and a gain of 1 may be stored as 0.
+        kept = (x.detach().to(dtype).cpu().double() for x in tensors if not _equal(x, x.round()))
+        return sum((torch.stack([x.relu().sum(), x.square().sum()]) for x in kept), torch.zeros(2).double())
+
+    wanted = moments(theirs, torch.float64)
+    dtypes = (torch.float64, *_HALF_DTYPES)
+    return next((d for d in dtypes if torch.allclose(moments(ours, d), wanted, rtol=1e-12, atol=0)), None)
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -19,9 +19,8 @@ from lmcheck.models.probe import Model
 from lmcheck.ports.gradients import gradients_compared
 from lmcheck.ports.interfaces import Mismatch, ModelFile, OutOfRequests, Served
 from lmcheck.ports.kinds import DIFF
-from lmcheck.ports.local import LocalDiff
 from lmcheck.ports.pair import DEFAULT_LENGTH, Pair
-from lmcheck.ports.perturbed import with_perturbed_weights
+from lmcheck.ports.perturbed import scores_compared
 from lmcheck.ports.served import ServedDiff
 from lmcheck.ports.server import out_of_requests
 
@@ -74,11 +73,7 @@ def same_scores(pair: Pair, strings: list[Array]) -> Comparison:
     try:
         if pair.served is not None:
             return _against_a_server(pair, pair.served, strings)
-        local = LocalDiff(pair, strings)
-        found = local.comparison()
-        return (
-            found if found.failed else with_perturbed_weights(pair, [each.ids for each in local.plain], found)
-        )
+        return scores_compared(pair, strings)
     except Fault as fault:
         return replace(Comparison.of_fault(fault), measures=_UNEXPLAINED)
 

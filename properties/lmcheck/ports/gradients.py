@@ -12,7 +12,7 @@ from lmcheck.core.describe import number
 from lmcheck.core.errors import Fault, Skip
 from lmcheck.core.precision import FLOAT32, Array
 from lmcheck.core.verdict import GROSS, Allowance, Outcome, is_resolved, judge, verdict_of
-from lmcheck.models.rounding import NOISE_FACTOR, most_rounding, unit, usual_rounding
+from lmcheck.models.rounding import NOISE_FACTOR, is_half, most_rounding, unit, usual_rounding
 from lmcheck.ports.interfaces import PairedWeights
 from lmcheck.ports.local import LESS_ACCURATE
 from lmcheck.ports.pair import Pair, Side
@@ -28,10 +28,11 @@ Gradients = Mapping[str, Array]
 
 
 def gradients_compared(pair: Pair, strings: Sequence[Array]) -> Comparison:
-    perturbed = Perturbed(pair, strings, pair.declared["precision"])
     pair.judged_in = max(FLOAT32, pair.a.precision, pair.b.precision, key=lambda each: each.u)
-    longest = max(perturbed.strings, key=len)
     try:
+        rounding = Rounding(pair)
+        perturbed = Perturbed(pair, strings, rounding.precision.name if rounding.half else None)
+        longest = max(perturbed.strings, key=len)
         perturbed.pair_weights()
         with perturbed.models() as models:
             # In a short input, one position's fault is not drowned by the others.
@@ -40,6 +41,7 @@ def gradients_compared(pair: Pair, strings: Sequence[Array]) -> Comparison:
     except Fault as fault:
         raise Skip(f"the scores could not be compared ({fault})") from None
     note = f"gradients were compared on up to {len(inputs[-1]):,} ids, in eval mode{perturbed.left_out()}."
+    note = " ".join(filter(None, [note, found[-1].note]))
     return replace(all_of(*found), note=note)
 
 
@@ -55,6 +57,13 @@ def _on(batch: Array, weights: PairedWeights, pair: Pair) -> Comparison:
         return None
 
     (scores_a, ours), (scores_b, theirs) = gradients(pair.a), gradients(pair.b)
+    is_widened = False
+    if pair.has_same_weights and pair.declared["precision"]:
+        # Half precision would hide a fault, or tip a router.
+        wide = in_float64(pair.a) if is_half(pair.a.precision) else ours, in_float64(pair.b)
+        is_finite = all(np.isfinite(each).all() for each in theirs.values())
+        if is_finite and wide[0] and wide[1] and pair.b.trace and not pair.b.trace.imports:
+            ours, theirs, is_widened = wide[0], wide[1], True
     names = [name for name in weights.paired if name in ours or name in theirs]
 
     def distances(x: Gradients, y: Gradients) -> Array:
@@ -72,7 +81,9 @@ def _on(batch: Array, weights: PairedWeights, pair: Pair) -> Comparison:
     if verdict_of(judge(gaps, allowance, size)) != "passed":
         rounding = Rounding(pair)
         _require_the_same_scores(rounding, batch[0], scores_a, scores_b)
-        allowance = usual(rounding.usual)
+        # In float64 a gradient is still rounded into its weight's dtype.
+        coarsest = max(FLOAT32, pair.a.precision, pair.b.precision, key=lambda each: each.u)
+        allowance = usual(usual_rounding(FLOAT32, 1) + coarsest.u if is_widened else rounding.usual)
     if verdict_of(judge(gaps, allowance, size)) != "passed":
         if (exact := in_float64(pair.a)) is None:
             allowance = allowance._replace(ceiling=most_rounding(rounding.precision, 1) * size)
@@ -93,7 +104,10 @@ def _on(batch: Array, weights: PairedWeights, pair: Pair) -> Comparison:
     )
     resolved = {"the gradients": is_resolved(outcomes[size > 0])}
     if verdict == "passed":
-        return Comparison(verdict, ratio, resolved=resolved, measures={**_UNEXPLAINED, "parameter": None})
+        note = "B was run in float64." if is_widened else None
+        return Comparison(
+            verdict, ratio, note=note, resolved=resolved, measures={**_UNEXPLAINED, "parameter": None}
+        )
     wrong = np.flatnonzero(outcomes >= min(outcomes.max(), Outcome.INCONCLUSIVE))
     at = wrong[-1]
     gap, limit = (number(float(each[at] / size[at]), 3) for each in (gaps, allowed))

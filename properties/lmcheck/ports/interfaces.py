@@ -152,6 +152,12 @@ class PairedWeights(Protocol):
     padding_ids: set[int]
     #: B's constant weights that its forward pass never reads, by their names in B.
     unread: list[str]
+    #: Names that both models have, where B uses the second as A does the first.
+    swapped: list[tuple[str, str]]
+    #: A's constant buffers that it reads, and that are not perturbed.
+    fixed_buffers: list[str]
+    #: Whether, within `alike`, neither model holds a number that a cast has rounded in it alone.
+    are_same: bool
 
     @property
     def paired(self) -> list[str]: ...
@@ -163,14 +169,19 @@ class PairedWeights(Protocol):
     def transposed(self) -> list[str]:
         """The constant weights that B uses transposed, though the two state dicts are the same."""
 
-    def pair(self, forward: Callable[[str], Any], agree: Callable[[], bool], ids: Array) -> None:
-        """Find the pairs. `forward` runs a side, and `agree` says if both agree with the pairs so far perturbed."""
+    def pair(
+        self, forward: Callable[[str], Any], agree: Callable[[], bool], ids: Array, *, half: bool
+    ) -> None:
+        """Find the pairs. `forward` runs a side, and `agree` says if both agree with the pairs so far perturbed.
 
-    def perturbed(self) -> AbstractContextManager[None]:
-        """Give each pair other values, the same in both models. The user's tensors are not written to."""
+        If a model computes in `half` precision, gradients are told apart in float64.
+        """
+
+    def alike(self, *, perturbed: bool = True) -> AbstractContextManager[None]:
+        """Round A as B is stored, and if `perturbed` give each pair other values. No user's tensor is written to."""
 
     def gradients(self, side: str, ids: Array) -> tuple[Array, dict[str, Array]]:
-        """Within `perturbed`: logits for the first row of ids, and the pairs' gradients. It may raise Skip."""
+        """Within `alike`: logits for the first row of ids, and the pairs' gradients. It may raise Skip."""
 
 
 class Sides(NamedTuple):

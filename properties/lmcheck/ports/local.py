@@ -16,12 +16,14 @@ from lmcheck.ports import layers, rows
 from lmcheck.ports.explaining import Explanation
 from lmcheck.ports.inquiry import Inquiry
 from lmcheck.ports.pair import DEFAULT_LENGTH, Pair
-from lmcheck.ports.rounding import Judged, Recomputed, Rounding
-from lmcheck.ports.routes import Route, routes
+from lmcheck.ports.rounding import IN_FLOAT64, Judged, Recomputed, Rounding
+from lmcheck.ports.routes import NOT_COMPARED, Route, routes
 
 #: When nothing differs, the hidden states are plotted for the input that is nearest this length.
 _LAYERS_ON = 17
 LESS_ACCURATE = "the gap vanishes with B in float64, so B computes the same function less accurately"
+_LOOKED_CLOSER = "short inputs also agree with both run in float64."
+_MAY_BE_HIDDEN = "a fault as small as that rounding would not show; a B in float32 would show it."
 _SETTLE = (
     "A's rounding could not be measured. Give A a `with_dtype` that computes in the dtype asked for, "
     "or give --tolerance NATS if a gap this large does no harm"
@@ -53,15 +55,19 @@ class LocalDiff:
         explanation = Explanation()
         if first is not None:
             lines += self._described(first, route)
-        if route is None:
+        # Hidden states and known changes are judged in B's own precision, where so small a gap would mislead.
+        can_explain = route is None and (first is None or first.basis != IN_FLOAT64)
+        if can_explain:
             shown = first or min(self.plain, key=lambda each: abs(len(each.ids) - _LAYERS_ON))
             lines += self._layers(shown, measures)
-        if worst.verdict == "failed" and route is None:
+        if worst.verdict == "failed" and can_explain:
             inquiry = Inquiry(self.rounding, self._logits, self.plain)
             explanation = Explanation.found_by(
                 partial(inquiry.explanation, unsound, measures["first_divergence"])
             )
             measures["explained_by"] = explanation.explained_by
+        if self.rounding.half and self.pair.declared["tolerance"] is None and worst.is_sound:
+            self.notes.append(_LOOKED_CLOSER if self.rounding.looked_closer else _MAY_BE_HIDDEN)
         if worst.verdict == "inconclusive":
             lines.append(("settle", _SETTLE))
         if worst.verdict == "warned":
@@ -111,9 +117,9 @@ class LocalDiff:
     def _other_routes(self) -> tuple[list[Judged], Route | None]:
         """The first route that fails, or else the least sure one, or else the plain pass."""
         found: tuple[list[Judged], Route | None] = self.plain, None
-        tried = set()
+        tried: dict[str, None] = {}
         for route in routes(self.pair.b, [judged.ids for judged in self.plain]):
-            tried.add("cache" if "extend" in route.member else "padding")
+            tried[route.name] = None
             scores = route.scores(self.pair.b)
             judged = self._against([self._logits("A", ids) for ids in route.strings], scores, route)
             if _severity(judged) > _severity(found[0]) and not self._a_does_the_same(route, scores):
@@ -121,7 +127,12 @@ class LocalDiff:
             if _worst(found[0]).verdict == "failed":
                 return found
         if tried:
-            self.notes.append(f"it was tried through B's {' and '.join(sorted(tried))} too.")
+            *first, last = tried
+            self.notes.append(
+                f"it was tried through B's {', '.join(first)}{' and ' * bool(first)}{last} too."
+            )
+        if others := [name for name in NOT_COMPARED if callable(self.pair.b.member(name))]:
+            self.notes.append(f"`lmcheck run` on B checks what a diff does not: {', '.join(others)}.")
         return found
 
     def _against(self, ours: list[Array], theirs: list[Array], route: Route) -> list[Judged]:

@@ -13,6 +13,7 @@ from lmcheck.engine.subject import Subject
 from lmcheck.models import paths
 from lmcheck.models.guarded import Guarded
 from lmcheck.models.probe import Model
+from lmcheck.models.settling import Trace
 from lmcheck.ports.interfaces import ModelFile, Replica, Served, Sides
 
 #: The length of a model that declares none, and the caps for a costly model and for a cheap one.
@@ -25,6 +26,8 @@ class Side:
 
     #: Whether its `with_dtype` may give a model with other weights than it now has.
     may_reload = False
+    #: What the latest run in float64 showed, if torch computed it.
+    trace: Trace | None = None
 
     def __init__(self, label: str, probe: Model, *, upcast: bool) -> None:
         probe.prepare()
@@ -42,11 +45,15 @@ class Side:
 
     def in_float64(self, call: Callable[[], Any]) -> Any:
         """Return what a call gives when torch computes in float64, or None if torch did not compute it."""
+        self.trace = None
         if (mode := self.probe.float64_mode()) is None:
             return None
         with mode:
             result = call()
-        return result if mode.is_complete and (mode.trace.constants or mode.trace.products) else None
+        if not (mode.is_complete and (mode.trace.constants or mode.trace.products)):
+            return None
+        self.trace = mode.trace
+        return result
 
     def run(self, path: Callable[..., Any], *arguments: Any, model: Any = None) -> Array:
         """The scores along a path of models/paths.py, as logits."""
@@ -66,6 +73,8 @@ class Pair(Probe):
     laws_overlap = False
     #: The precision at which the scores were judged, once a law has settled it.
     judged_in: Precision | None = None
+    #: Whether both models are known to hold the same numbers, so that only their arithmetic rounds differently.
+    has_same_weights = False
 
     @cached_property
     def sides(self) -> Sides:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,17 +15,17 @@ from lmcheck.engine.subject import Subject
 from lmcheck.ports.interfaces import PairedWeights
 from lmcheck.ports.local import LocalDiff
 from lmcheck.ports.pair import COSTLY_CAP, Pair, Side
-from lmcheck.ports.rounding import Rounding
+from lmcheck.ports.rounding import Recomputed, Rounding
 
 #: The length on which weights are paired, which is also the longest that a costly model gets here.
 _SHORT = 33
 
 
 class Perturbed:
-    """Raises Skip, with the reason, if the models' weights cannot be paired."""
+    """Raises Skip, with the reason, if the weights cannot be paired. `half` names a half dtype that was allowed for."""
 
-    def __init__(self, pair: Pair, strings: Sequence[Array], precision: str | None) -> None:
-        self._pair, self._precision = pair, precision
+    def __init__(self, pair: Pair, strings: Sequence[Array], half: str | None) -> None:
+        self._pair, self._half = pair, half
         self.costly = any(side.probe.costly for side in pair.local_sides)
         weights = pair.sides.weights_of(pair.a.model, pair.b.model, seed=pair.seed, costly=self.costly)
         if weights is None:
@@ -32,6 +33,7 @@ class Perturbed:
         if pair.declared["tolerance"] is not None:
             raise Skip("a tolerance is about the scores of these weights only")
         self.weights: PairedWeights = weights
+        self._is_only_stored_so = pair.b.stored is not pair.b.precision and not pair.declared["precision"]
         self.strings = [ids for ids in strings if len(ids) <= (_SHORT if self.costly else COSTLY_CAP)]
 
     def pair_weights(self) -> None:
@@ -39,28 +41,35 @@ class Perturbed:
 
         def agree() -> bool:
             with self.models() as perturbed, suppress(Fault):
-                rounding = Rounding(perturbed)
-                return rounding.judge(ids, rounding.original.logits(ids), perturbed.b.logits(ids)).is_sound
+                rounding, b = Rounding(perturbed), perturbed.b
+                finer = partial(Recomputed(b, "float64").logits, ids) if rounding.half else None
+                return rounding.judge(
+                    ids, rounding.original.logits(ids), b.logits(ids), finer_b=finer
+                ).is_sound
             return False
 
         sides = {"A": pair.a, "B": pair.b}
-        self.weights.pair(lambda label: sides[label].logits(ids[:9]), agree, self.batch(ids))
+        self.weights.pair(
+            lambda label: sides[label].logits(ids[:9]), agree, self.batch(ids), half=bool(self._half)
+        )
         if not self.weights.paired:
             raise Skip("no weight of B is known to be one of A's")
 
     @contextmanager
-    def models(self) -> Iterator[Pair]:
+    def models(self, *, perturbed: bool = True) -> Iterator[Pair]:
         """A new pair, which remembers no copy of the old weights."""
         pair = self._pair
         sides = pair.sides._replace(a=_as_judged(pair.a), b=_as_judged(pair.b))
-        declared = {**pair.subject.declared, **({"precision": self._precision} if self._precision else {})}
+        declared = dict(pair.subject.declared)
+        if self._half and not (self.weights.are_same and self._is_only_stored_so):
+            declared["precision"] = self._half
         subject = replace(pair.subject, function=lambda: sides, declared=declared)
-        with self.weights.perturbed():
-            perturbed = Pair(subject, pair.precision, pair.bridge, pair.watch)
-            perturbed.seed = pair.seed
-            for side in perturbed.local_sides:
+        with self.weights.alike(perturbed=perturbed):
+            models = Pair(subject, pair.precision, pair.bridge, pair.watch)
+            models.seed, models.has_same_weights = pair.seed, self.weights.are_same
+            for side in models.local_sides:
                 side.may_reload = not type(side.model).__module__.startswith("lmcheck.adapters.")
-            yield perturbed
+            yield models
 
     def batch(self, ids: Array) -> Array:
         """Two rows to differentiate. Whether a pad's embedding learns is a convention, so none is among them."""
@@ -72,16 +81,42 @@ class Perturbed:
         """Clauses that name the weights with no partner, and those that B uses in another layout."""
         names, transposed = self.weights.unpaired, self.weights.transposed
         words = f", but for {listed(names)}, which B does not hold or use in the same form" if names else ""
+        if buffers := self.weights.fixed_buffers:
+            words += f"; these constant buffers were left as they are: {listed(buffers)}"
         return words + (f"; B was taken to store {listed(transposed)} transposed" if transposed else "")
 
 
-def with_perturbed_weights(pair: Pair, strings: Sequence[Array], given: Comparison) -> Comparison:
-    """Return the worse of `given`, the verdict on the weights as they are, and that on perturbed ones."""
+def scores_compared(pair: Pair, strings: Sequence[Array]) -> Comparison:
+    """Return the worse of the verdicts on the weights as they are, and on perturbed ones."""
+    local = LocalDiff(pair, strings)
+    strings, half = [each.ids for each in local.plain], pair.dtype if local.rounding.half else None
+    if not half and (given := local.comparison()).failed:
+        return given
     try:
-        perturbed = Perturbed(pair, strings, pair.dtype)
-        if perturbed.costly and not perturbed.weights.has_constants:
+        perturbed = Perturbed(pair, strings, half)
+        if perturbed.costly and not (half or perturbed.weights.has_constants):
             raise Skip("the model is large, and has no constant weight to hide a fault")
         perturbed.pair_weights()
+    except (Skip, Fault) as reason:
+        given = local.comparison() if half else given
+        return given if given.failed else _noted(given, f"Weights were not perturbed: {reason}.")
+    if half and (given := _as_b_is_stored(perturbed, local)).failed:
+        return given
+    return _with_perturbed_weights(perturbed, given)
+
+
+def _as_b_is_stored(perturbed: Perturbed, unrounded: LocalDiff) -> Comparison:
+    """Hold B to A with the same rounding of its weights. The figures are still the distance from A itself."""
+    with perturbed.models(perturbed=False) as models:
+        local = LocalDiff(models, [each.ids for each in unrounded.plain])
+        local.notes.insert(0, "weights that differ only by a cast were taken as equal.")
+        found = local.comparison()
+    unrounded.pair.judged_in = models.judged_in
+    return replace(found, measures=(found.measures or {}) | unrounded.figures.measures())
+
+
+def _with_perturbed_weights(perturbed: Perturbed, given: Comparison) -> Comparison:
+    try:
         with perturbed.models() as models:
             _require_an_answer(models.a, max(perturbed.strings, key=len))
             found = LocalDiff(models, perturbed.strings).comparison()
@@ -93,6 +128,8 @@ def with_perturbed_weights(pair: Pair, strings: Sequence[Array], given: Comparis
     if SEVERITY.index(found.verdict) <= SEVERITY.index(given.verdict):
         return _noted(given, f"It also passed with the {which} perturbed{perturbed.left_out()}.")
     lines = [("weights", "perturbed alike in both models; with the weights as given, this does not show")]
+    if perturbed.weights.swapped and found.failed:
+        lines.append(("swapped", "B uses {1} where A uses {0}".format(*perturbed.weights.swapped[0])))
     if perturbed.weights.unread and found.failed:
         unread = f"B never reads {listed(perturbed.weights.unread)}"
         lines.append(("unused", f"{unread}; if that is folded into other weights, delete the parameter"))

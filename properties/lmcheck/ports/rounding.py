@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,12 @@ from lmcheck.ports.rows import extent, gaps
 _HALF_SHARE = 0.5
 #: Rounding A's weights in any way but B's takes it further from B, so even this much nearer is evidence.
 _NEARER = 1.25
+#: Inputs up to this length are also compared in float64, if B computes in half precision.
+_CLOSER_LOOK = 33
+#: A tipped router spoils scattered positions, and so at most half of this many in a row.
+_STRETCH = 32
+IN_FLOAT64 = "with both run in float64"
+_TIPPED = "a few large gaps vanish with B in float64, as when rounding tips a router, and were allowed."
 
 
 class Judged(NamedTuple):
@@ -75,6 +82,7 @@ class Rounding:
         self.usual, self.factor = share * usual_rounding(self.precision, 1), share * NOISE_FACTOR
         if self.half:
             self.notes.append(f"the rounding of {self.precision.name} was allowed for.")
+        self.looked_closer = False
 
     def adopt_recast(self, ids: Array) -> bool:
         """Hold B to A as stored in another precision, if that reproduces it on these ids.
@@ -113,8 +121,42 @@ class Rounding:
     ) -> Judged:
         """Judge the logits `b` against `a`, those of A as changed by `guess`. A guess gets no tolerance.
 
-        `finer_b` gives B's logits in float64. It is asked only about a gap that A's own rounding does not explain.
+        `finer_b` gives B's logits in float64, which settle a gap that A's own rounding does not explain,
+        and show a fault that half precision would hide.
         """
+        finer_b = finer_b and cache(finer_b)
+        judged = self._as_computed(ids, a, b, guess, finer_b)
+        is_worth_it = self.half and self.pair.has_same_weights and len(ids) <= _CLOSER_LOOK
+        if is_worth_it and finer_b and judged.verdict != "failed":
+            with suppress(Fault):
+                if (closer := self._in_float64(ids, a, finer_b())) and closer.verdict == "failed":
+                    return closer
+        return judged
+
+    def _in_float64(self, ids: Array, a: Array, b: Array) -> Judged | None:
+        """Judge B's logits in float64 at float32's allowance, or return None if some step was outside torch."""
+        exact = Recomputed(self.pair.a, "float64").logits(ids)
+        if any(side.trace is None or side.trace.imports for side in self.pair.local_sides):
+            return None
+        largest, size = extent(exact)
+        allowed = usual_rounding(FLOAT32, largest) + np.arange(len(ids)) * unit(FLOAT32, largest)
+        if not (is_half(self.pair.a.precision) or half_precision_of(a)):
+            allowed = np.fmax(allowed, NOISE_FACTOR * gaps(a, exact).max())
+        # An answer is still rounded once, into the dtype in which it is given.
+        if halves := [each for rows in (exact, b) if (each := half_precision_of(rows))]:
+            if any(side.member("output", "logits") != "logits" for side in self.pair.local_sides):
+                return None
+            exact, b = exact.astype(np.float64), b.astype(np.float64)
+            step = sum(each.u for each in halves) * np.abs(np.nan_to_num(exact))
+            if np.abs(b.max(-1) - exact.max(-1)).max() > 2 * self.usual * largest:
+                return None  # Logits that differ by a constant are rounded in other places.
+            b = np.clip(exact, b - step, b + step)
+        found, self.looked_closer = gaps(exact, b), True
+        return Judged(judge(found, Allowance(allowed), size), ids, found, allowed, IN_FLOAT64)
+
+    def _as_computed(
+        self, ids: Array, a: Array, b: Array, guess: Guess | None, finer_b: Callable[[], Array] | None
+    ) -> Judged:
         found, (largest, size) = gaps(a, b), extent(a)
 
         def within(allowance: Allowance, basis: str) -> Judged:
@@ -140,10 +182,15 @@ class Rounding:
             if (judged := within(Allowance(allowed), basis)).verdict == "passed":
                 return judged
         finer = None
-        if finer_b is not None and (found <= np.maximum(GROSS * size, allowed)).all():
+        gross = found > np.maximum(GROSS * size, allowed)
+        may_be_tipped = self.half and np.convolve(gross, np.ones(_STRETCH)).max() <= _STRETCH / 2
+        if finer_b is not None and (may_be_tipped or not gross.any()):
             with suppress(Fault):
                 finer = finer_b()
         if finer is not None and (gaps(a, finer) <= allowed).all():
+            if may_be_tipped and (trace := self.pair.b.trace) and trace.selects and gross.any():
+                self.notes.append(_TIPPED)
+                return within(Allowance(allowed, sound=np.inf), basis)
             return within(Allowance(allowed, sound=GROSS * size), basis)
         if noise is not None or (finer is not None and self.pair.a.precision is FLOAT64):
             return judged

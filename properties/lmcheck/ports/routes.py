@@ -1,19 +1,32 @@
-"""B's other ways to its scores: through its cache, and in a padded batch."""
+"""B's other ways to its scores: through its cache, in a padded batch, packed, and one id at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmcheck.core.errors import Skip
 from lmcheck.core.precision import Array
 from lmcheck.models import paths
 from lmcheck.ports.pair import Side
 from lmcheck.ports.rounding import Recomputed
 
+NOT_COMPARED = (
+    "generate_scores",
+    "sample",
+    "loss",
+    "log_prob",
+    "pseudo_log_likelihood",
+    "gradient",
+    "variants",
+)
+
 
 class Route(NamedTuple):
     """A path and its arguments, which together score `strings` one after another."""
 
+    name: str
     words: str
     member: str
     path: Callable[..., Any]
@@ -26,13 +39,15 @@ class Route(NamedTuple):
 
 
 def routes(side: Side, strings: Sequence[Array]) -> Iterator[Route]:
+    stepped = max((ids for ids in strings if len(ids) <= (17 if side.probe.costly else 65)), key=len)
     if callable(side.member("extend")):
-        longest = max(strings, key=len)
+        longest, name = max(strings, key=len), f"cache (for up to {len(stepped):,} calls)"
         for ids in (ids for ids in strings if len(ids) > 1 and (len(ids) <= 65 or ids is longest)):
             for cuts in _chunkings(len(ids)):
-                yield Route(
-                    f"B's cache, with the ids cut at {cuts}", "extend", paths.cached, (ids, cuts), [ids]
-                )
+                words = f"B's cache, with the ids cut at {cuts}"
+                yield Route(name, words, "extend", paths.cached, (ids, cuts), [ids])
+        arguments: tuple[Any, ...] = (stepped, list(range(1, len(stepped))))
+        yield Route(name, "B's cache, one id at a time", "extend", paths.cached, arguments, [stepped])
     batch = [ids for ids in strings if len(ids) <= 33][:4]
     for end in ("left", "right"):
         if side.member("padding", "both") not in ("both", end):
@@ -40,12 +55,30 @@ def routes(side: Side, strings: Sequence[Array]) -> Iterator[Route]:
         ids, mask = _padded(batch, end)
         if callable(side.member("batch_logits")):
             yield Route(
-                f"a batch of B, padded on the {end}", "batch_logits", paths.batched, (ids, mask), batch
+                "padding",
+                f"a batch of B, padded on the {end}",
+                "batch_logits",
+                paths.batched,
+                (ids, mask),
+                batch,
             )
         if callable(side.member("batch_extend")) and end == "left" and min(map(len, batch)) > 1:
             arguments = (ids, mask, [ids.shape[1] - 1])
             words = "B's cache, in a batch padded on the left"
-            yield Route(words, "batch_extend", paths.cached_batch, arguments, batch)
+            yield Route("padding", words, "batch_extend", paths.cached_batch, arguments, batch)
+    if callable(side.member("next_logits")) and callable(side.member("logits")):
+        yield Route("next_logits", "B's next_logits", "next_logits", _each_next, (stepped,), [stepped])
+    documents = [
+        ids for n, ids in enumerate(batch) if sum(map(len, batch[: n + 1])) <= max(map(len, strings))
+    ]
+    with suppress(Skip):
+        side.probe.require("packed_logits")
+        arguments = (np.concatenate(documents), list(map(len, documents)))
+        yield Route("packing", "B's packed_logits", "packed_logits", paths.packed, arguments, documents)
+
+
+def _each_next(model: Any, ids: Array) -> Array:
+    return np.array([np.array(model.next_logits(ids[: t + 1])) for t in range(len(ids))])
 
 
 def _chunkings(length: int) -> Iterator[list[int]]:

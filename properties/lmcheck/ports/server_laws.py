@@ -25,6 +25,8 @@ _ROUNDING, _MEDIAN_CEILING, _CEILING = 1e-3, 0.5, 2.0
 #: Log-probabilities computed in bfloat16 can total this much over 1.
 _EXCESS_MASS = 0.02
 _READ = 8
+#: No vocabulary is so large that tokens with this log-probability could total this much.
+_STAND_IN, _UNLISTED_MASS = -50.0, 0.05
 _NO_ECHO = "this server's `echo` gives no scores for the prompt"
 _SETTLE = (
     "half precision, batching and caches can cause this much. Run the server idle and in float32, "
@@ -64,7 +66,14 @@ def repeatable(server: Server, seed: int) -> Comparison:
         prompts = [prefix for ids in strings for prefix in _prefixes(ids)[-4:]]
         first = [connection.top(ids, cached=False) for ids in prompts]
         again = [connection.top(ids, cached=False) for ids in reversed(prompts)][::-1]
-        return _alike(server, prompts, list(map(_gap, first, again)), "two requests")
+        gaps = list(map(_gap, first, again))
+        found = _alike(server, prompts, gaps, "two requests")
+        spread = max(_gap(first[0], top) for top in first)
+        if found.verdict == "passed" and len(prompts) > 1 and spread <= max(_ROUNDING, 2 * max(gaps)):
+            words = f"all {len(prompts)} prompts got the same scores, as if the server ignored its prompt"
+            settle = "if the model does read no context, `lmcheck diff` can hold the server to it"
+            return Comparison("inconclusive", lines=(("found", words), ("settle", settle)))
+        return found
 
     return server.ask(seed, question)
 
@@ -74,42 +83,69 @@ def prompt_scores(server: Server, seed: int) -> Comparison:
     """The scores that `echo` gives for a prompt are those of asking for each next token in turn."""
 
     def question(connection: Connection, strings: list[Array]) -> Comparison:
-        comparisons, generator, has_ids = list[Comparison](), np.random.default_rng(seed), False
+        comparisons, generator, listed = list[Comparison](), np.random.default_rng(seed), set[int]()
         for string in (ids for ids in strings if len(ids) > 1):
             if not comparisons and connection.echoed(string) is None:
                 raise Skip(_NO_ECHO)
             ids, stepwise = _continued(connection, string, generator)
             if (echoed := connection.echoed(ids)) is None:
                 raise Skip(_NO_ECHO)
-            prompts, read = [ids[:end] for end in range(1, len(ids))], len(stepwise)
-            lists = [
-                _gap(step.top, top) for step, top in zip(echoed[-read:], stepwise, strict=True) if step.top
-            ]
-            own = list(map(_own_gap, echoed, [*(step.top for step in echoed[:-read]), *stepwise]))
+            prompts = [ids[:end] for end in range(1, len(ids))]
+            lists = [_gap(echoed[at].top, top) for at, top in stepwise.items() if echoed[at].top]
+            own = [_own_gap(step, stepwise.get(at, step.top)) for at, step in enumerate(echoed)]
             comparisons.append(
                 _alike(
                     server, prompts, own, "the next token's score in `echo` and in a list of the likeliest"
                 )
             )
-            if len(lists) == read:
-                comparisons.append(_alike(server, prompts[-read:], lists, "`echo` and a single step"))
-            has_ids |= isinstance(echoed[-1].token, int)
-        only_text = (
-            "tokens come as text, so a prompt token's own score was compared only where it was listed."
-        )
-        return replace(all_of(*comparisons), note=None if has_ids else f"{server.note} The {only_text}")
+            if len(lists) == len(stepwise):
+                comparisons.append(
+                    _alike(server, [prompts[at] for at in stepwise], lists, "`echo` and a single step")
+                )
+            listed.update(token for top in stepwise.values() for token in _possible(top))
+        # Tokens that some list has held are not masked out of the vocabulary.
+        ids = generator.choice(sorted(listed), len(strings[-1])) if listed else strings[-1]
+        comparisons.append(_unlisted_are_scored(connection.echoed(ids) or []))
+        note = "A prompt token's own score could be compared only where it was among the likeliest."
+        return replace(all_of(*comparisons), note=f"{server.note} {note}")
 
     return server.ask(seed, question)
 
 
-def _continued(connection: Connection, ids: Array, generator: np.random.Generator) -> tuple[Array, list[Top]]:
-    """Return ids whose last few are drawn from the server's lists, which then hold their scores, and those lists."""
-    ids, tops = ids.copy(), []
-    for position in last_positions(ids[:-1], _READ):
-        tops.append(connection.top(ids[: position + 1]))
-        likely = [token for token, value in tops[-1].items() if isinstance(token, int) and value > -FLOOR]
-        ids[position + 1] = generator.choice(likely or [ids[position + 1]])
+def _continued(
+    connection: Connection, ids: Array, generator: np.random.Generator
+) -> tuple[Array, dict[int, Top]]:
+    """Return ids of which some are drawn from the server's lists, which then hold their scores, and those lists.
+
+    They are the first, the last, and one from each stretch of at most 16 in between.
+    """
+    ids, tops, count = ids.copy(), {}, len(ids) - 1
+    stretches = np.array_split(np.arange(count), min(count, max(_READ, -(-count // 16))))
+    for position in sorted({0, count - 1, *(int(generator.choice(each)) for each in stretches)}):
+        tops[position] = connection.top(ids[: position + 1])
+        ids[position + 1] = generator.choice(_possible(tops[position]) or [ids[position + 1]])
     return ids, tops
+
+
+def _possible(top: Top) -> list[int]:
+    return [token for token, value in top.items() if isinstance(token, int) and value > -FLOOR]
+
+
+def _unlisted_are_scored(echoed: Sequence[Step]) -> Comparison:
+    """Where a list leaves some probability over, the tokens outside it cannot all be impossible."""
+    scores = [
+        step.log_prob
+        for step in echoed
+        if step.top
+        and step.log_prob <= min(step.top.values())
+        and np.exp(list(step.top.values())).sum() < 1 - _UNLISTED_MASS
+    ]
+    if len(scores) < _READ or np.quantile(np.maximum(scores, -FLOOR), 0.8) > _STAND_IN:
+        return Comparison("passed")
+    words = f"`echo` gives about {number(float(np.median(scores)), 4)} to tokens outside its lists"
+    return holds(
+        False, f"{words}, though the lists leave over {_UNLISTED_MASS:.0%} of the probability to them"
+    )
 
 
 def _alike(server: Server, prompts: Sequence[Array], gaps: Sequence[float], what: str) -> Comparison:
