@@ -66,7 +66,9 @@ class TracedFloat64(Float64):
         result = super().computed(op, name, args, kwargs)
         if _is_floating(result):
             self._latest = result
-            self.trace.products += result.numel() * (name in PRODUCTS)
+            if name in PRODUCTS:
+                self.trace.products += result.numel()
+                self.trace.is_mixed |= result.itemsize < 4
         return result
 
     def _note_import(self, tensor: Any) -> None:

@@ -110,18 +110,26 @@ def _ruling(
     if not _NEGLIGIBLE < shares.max() < np.inf or (ruling.is_rounding and not is_worth_it):
         return ruling
 
+    def aligned(a: Gradient, b: Gradient, precision: Precision) -> Array:
+        found = {gap.name: gap.share for gap in _gaps(model, a, b, precision)}
+        return np.array([found.get(gap.name, 0) for gap in each])
+
     def remeasured() -> Iterator[Remeasured]:
         routes = partial(_run, ours), partial(_run, reference)
         room = _RERUN_COPIES * sum(value.nbytes for value in b.values())
         copy = not ruling.is_rounding
         for run in settling.reruns(model, *routes, copy=copy, member="gradient", room=room):
-            left = {gap.name: gap.share for gap in _gaps(model, run.ours, run.reference, run.precision)}
-            noise = gap_between(model, b, run.reference, precision).share
+            left, noise = (
+                aligned(run.ours, run.reference, run.precision),
+                aligned(b, run.reference, precision),
+            )
             floor = max(_NEGLIGIBLE, 8 * run.precision.u)
-            yield Remeasured(np.array([left.get(gap.name, 0) for gap in each]), floor, noise, *run[3:])
+            yield Remeasured(left, floor, noise, run.is_widened, run.is_exact, run.selects)
 
-    def again() -> float:
-        return gap_between(model, _run(ours, Guarded(model.lent, model)), b, precision).share
+    def again(shift: int) -> Array:
+        fresh = Guarded(model.lent, model)
+        expected = _run(reference.shifted(shift, fresh.vocab_size), fresh) if shift else b
+        return aligned(_run(ours.shifted(shift, fresh.vocab_size), fresh), expected, precision)
 
     return settling.settled(model, shares, 1.0, usual, remeasured(), again) or ruling
 

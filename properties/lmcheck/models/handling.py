@@ -188,12 +188,10 @@ class Handler(Probe):
             )
         if self.max_length < self.member("max_length", UNDECLARED_LENGTH):
             notes.append(f"lengths stop at {self.max_length:,}; --declare length_cap=N raises that.")
+        elif self.member("max_length") is None:
+            notes.append(f"lengths stop at {self.max_length}; --declare max_length=N raises that.")
         if self.member("max_length") is None and (self.window or 0) >= self.max_length:
             notes.append(f"no input passes its window of {self.window:,}; give the model a max_length.")
-        elif self.member("max_length") is None and self.member("attention_window"):
-            notes.append(
-                f"lengths stop at {self.max_length}, under a tile past the window; give the model a max_length."
-            )
         if self.compiles:
             notes.append("JAX compiles each new length, so only a few lengths were tried.")
         self.note = " ".join(filter(None, notes)) or None

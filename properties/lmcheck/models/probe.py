@@ -1,5 +1,6 @@
 """Judging two paths through a model against each other. docs/budgets-models.md gives the rule."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from lmcheck.models.settling import Remeasured, Ruling
 _NEGLIGIBLE = usual_rounding(FLOAT32, 16)
 #: With this many ids, an input exercises every path. With at most that many, float64 costs little.
 _LONG, _SHORT = 8, 24
+#: No input with longer rows is run in float64 for a gap that rounding explains.
+_LONGEST_RERUN = 600
 #: Scores are compared this many at a time, since a long input over a large vocabulary takes gigabytes.
 _SCORES_AT_ONCE = 2**22
 
@@ -37,6 +40,15 @@ class Path(NamedTuple):
     def __call__(self, model: Any) -> Array:
         return np.asarray(self.function(model, *self.arguments))
 
+    def shifted(self, shift: int, vocab_size: int) -> "Path":
+        """Return the same path with each id moved this far round the vocabulary."""
+        names = list(inspect.signature(self.function).parameters)[1:]
+        arguments = (
+            (value + shift) % vocab_size if name in ("ids", "other") else value
+            for name, value in zip(names, self.arguments, strict=False)
+        )
+        return Path(self.function, tuple(arguments))
+
 
 def path(function: Callable[..., Any], *arguments: Any) -> Path:
     return Path(function, arguments)
@@ -46,6 +58,7 @@ class Model(Handler):
     """A subject that makes a model."""
 
     laws_overlap = False
+    _longest_rerun = 0
 
     def same(
         self,
@@ -82,30 +95,35 @@ class Model(Handler):
         gap, basis = float(gaps.max()), f"in {precision.name}"
         if across_dtypes:
             usual, basis = Allowance(most_rounding(precision, logit)), "the most seen from rounding"
-        ids = max((each.size for each in ours.arguments if isinstance(each, np.ndarray)), default=0)
+        ids = max((each for each in ours.arguments if isinstance(each, np.ndarray)), key=np.size)
 
         def remeasured(*, copy: bool) -> Iterator[Remeasured]:
             for run in settling.reruns(self, ours.__call__, reference.__call__, copy=copy and calibrated):
                 floor = max(negligible, 4 * unit(run.precision, logit))
-                noise = float(self.gaps(b, run.reference, precision).max()) if calibrated else 0.0
-                yield Remeasured(self.gaps(run.ours, run.reference, precision), floor, noise, *run[3:])
+                noise = self.gaps(b, run.reference, precision) if calibrated else np.zeros(1)
+                left = self.gaps(run.ours, run.reference, precision)
+                yield Remeasured(left, floor, noise, run.is_widened, run.is_exact, run.selects)
 
-        def again() -> float:
+        def again(shift: int) -> Array:
             fresh = Guarded(self.lent, self, recorded=False)
-            expected = reference(fresh)
-            return float(self.gaps(ours(fresh), expected, precision).max())
+            expected, got = (route.shifted(shift, fresh.vocab_size)(fresh) for route in (reference, ours))
+            return self.gaps(got, expected, precision)
 
         ruling = Ruling.of(gaps, usual, size, basis)
         if not ruling.is_rounding and (tolerance := self.tolerance(always=across_dtypes or not calibrated)):
             allowed = max(ruling.allowed, terms * tolerance)
             ruling = Ruling.of(gaps, Allowance(allowed), size, "the declared tolerance")
-        elif negligible < gap < np.inf and not across_dtypes:
-            # A wide allowance, as that of half precision, could hide a fault, so short inputs get a closer look.
-            is_worth_it = ids <= _SHORT and (is_half(precision) or not self.costly)
-            if not ruling.is_rounding or is_worth_it:
-                runs = remeasured(copy=not ruling.is_rounding)
-                ruling = settling.settled(self, gaps, size, usual, runs, again) or ruling
-        resolved = {"the scores of longer inputs" if ids >= _LONG else "the scores": ruling.resolves(gaps)}
+        elif across_dtypes:
+            # A model that multiplies in half precision, as under autocast, is judged without that rounding.
+            runs = settling.reruns(self, ours.__call__, reference.__call__, copy=False)
+            if not ruling.is_rounding and (run := next(runs, None)) and run.is_mixed:
+                ruling = Ruling.of(self.gaps(run.ours, run.reference, precision), usual, size, basis)
+        elif negligible < gap < np.inf and (not ruling.is_rounding or self._looks_closer(ids, precision)):
+            measures = remeasured(copy=not ruling.is_rounding)
+            ruling = settling.settled(self, gaps, size, usual, measures, again) or ruling
+        resolved = {
+            "the scores of longer inputs" if ids.size >= _LONG else "the scores": ruling.resolves(gaps)
+        }
         if ruling.is_rounding:
             return Comparison("passed", ruling.ratio, resolved=resolved)
         # When the input is tried again, fresh passes show whether the gap came from an earlier call.
@@ -122,6 +140,25 @@ class Model(Handler):
         witness = replace(shown, allowed=ruling.allowed)
         verdict = verdict_of(ruling.outcomes)
         return Comparison(verdict, ruling.ratio, lines, (row,), witness=witness, resolved=resolved)
+
+    def _looks_closer(self, ids: Array, precision: Precision) -> bool:
+        """Whether to run an input in float64 though rounding explains its gap, since a fault could hide there.
+
+        Short inputs are. A cheap model's long ones are at each doubling of the length, and at the longest.
+        """
+        if ids.size <= _SHORT:
+            return is_half(precision) or not self.costly
+        if self.costly and is_half(precision):
+            self.add_note(
+                f"past {_SHORT} ids, a fault as small as the rounding of {precision.name} can pass."
+            )
+        length, before = ids.shape[-1], self._longest_rerun
+        if self.costly or length > _LONGEST_RERUN:
+            return False
+        is_due = length >= 2 * before or before < length == self.max_length
+        if is_due:
+            self._longest_rerun = length
+        return is_due or self.noise_at_failure < np.inf  # A failure is being shrunk.
 
     def _allowance(self, precision: Precision, answered_in: Precision, logit: float, terms: int) -> Allowance:
         """Return what rounding explains before it is measured. The path on trial answered in the second dtype."""

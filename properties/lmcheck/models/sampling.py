@@ -25,6 +25,8 @@ from lmcheck.models.probe import Model
 from lmcheck.models.rounding import usual_rounding
 
 _DRAWS, _COSTLY_DRAWS = 20_000, 1000
+#: This many draws, over the square of the share of the probability that a fault moves, nearly always show it.
+_POWER = 40
 #: A slow sampler's first draws: for the frequencies after a prompt of one or two ids, and for anything else.
 _FIRST_DRAWS, _FEW_FIRST_DRAWS = 1536, 192
 #: Its draws are doubled while the evidence is over this share of a failure's, which is 3.5 standard deviations.
@@ -43,10 +45,18 @@ def _prompt(model: Model, ids: Array, mask: Array, plan: Plan) -> Inputs:
 
 
 def prompts(model: Model) -> Source:
-    source = plans(Shape(longest=lambda m: min(m.max_length, 5 if m.costly else 70)), _prompt, share=0.1)(
-        model
+    # No prompt repeats one id, since its rows may then all be alike, and the wrong one would do.
+    shape = Shape(
+        longest=lambda m: min(m.max_length, 5 if m.costly else 70), patterns=("random", "special", "random")
     )
+    source = plans(shape, _prompt, share=0.1)(model)
     boundaries = list(source.boundaries)[:: 2 if model.costly else 4]
+    if model.costly:
+        note = (
+            f"`sample` made as few as {_COSTLY_DRAWS:,} draws for a prompt, so a fault that moves under a fifth "
+            "of the probability can pass."
+        )
+        return replace(source, boundaries=boundaries, note=note)
     if _draws_slowly(model):  # Three short prompts, one at each temperature, and a long one.
         note = f"`sample` is slow, so it made over {_FIRST_DRAWS:,} draws for a prompt only if they looked wrong."
         few = [replace(plan, seed=turn) for turn, plan in enumerate(boundaries[:3] + boundaries[3:][-1:])]
@@ -57,7 +67,7 @@ def prompts(model: Model) -> Source:
 def _draws_slowly(model: Model) -> bool:
     """Whether `sample` runs the network for each draw, in a loop or as a batch. Work is counted, never timed."""
     memo = model.subject.memo
-    if model.costly or memo.get("is mutant"):
+    if memo.get("is mutant"):
         return False
     if "draws slowly" not in memo:
         try:
@@ -99,13 +109,18 @@ def _bounds(model: Model, ids: Array, temperature: float) -> tuple[Array, Array]
     return p * np.exp(-nats / temperature), high
 
 
+def _first_draws(model: Model, if_slow: int, wanted: float = 0) -> int:
+    """Return how many draws to start with. A costly model makes those `wanted`, if they are cheap."""
+    if not model.costly:
+        return if_slow if _draws_slowly(model) else _DRAWS
+    return _COSTLY_DRAWS if wanted <= _COSTLY_DRAWS or _draws_slowly(model) else int(min(wanted, _DRAWS))
+
+
 def _tested(
-    model: Model, test: Callable[[Draws], Comparison], first: int, ids: Array, seed: int, **options: float
+    model: Model, test: Callable[[Draws], Comparison], total: int, ids: Array, seed: int, **options: float
 ) -> Comparison:
-    """Run a test on draws from consecutive seeds. A slow sampler makes `first`, and more only if they look wrong."""
+    """Run a test on `total` draws from consecutive seeds, and on more while they look wrong."""
     guarded, size = Guarded(model.model, model, recorded=False), model.model.vocab_size
-    most = _COSTLY_DRAWS if model.costly else _DRAWS
-    total = first if _draws_slowly(model) else most
     n = max(1, min(total // 2, SAMPLER_WORK // size))
     call = f"model.sample(np.array({ids.tolist()}), {n}, seed, **{options})"
     making, makers = model.script_steps()
@@ -116,10 +131,10 @@ def _tested(
         steps = (*making, f"draws = np.array([{call} for seed in {seeds}])")
         values = valid_ids(np.array(rows), size, Witness("draws", steps=steps, helpers=makers))
         comparison = test(Draws(values, steps, {}))
-        if comparison.failed or comparison.ratio < _SUSPICIOUS or total >= most:
+        if comparison.failed or comparison.ratio < _SUSPICIOUS or total >= _DRAWS:
             model.calls.append(Call({}, values.ravel(), code="sample"))
             return comparison
-        total = min(2 * total, most)
+        total = min(2 * total, _DRAWS)
 
 
 @law(LM, given=prompts, claim="lm.next_symbol", needs=("sample",), statistical=True)
@@ -132,7 +147,15 @@ def sample_frequencies(model: Model, ids: Array, seed: int, **options: float) ->
     def test(draws: Draws) -> Comparison:
         return all_of(statistics.supported(draws, possible), statistics.follows(draws, low, high))
 
-    return _tested(model, test, _FIRST_DRAWS if len(ids) <= 2 else _FEW_FIRST_DRAWS, ids, seed, **options)
+    # The flatter the scores, the less any fault moves, so it is their distance from uniform that must show.
+    distance = float(np.abs(low / low.sum() - 1 / len(low)).sum()) / 2
+    wanted = _POWER / max(distance, 1e-6) ** 2
+    total = _first_draws(model, _FIRST_DRAWS if len(ids) <= 2 else _FEW_FIRST_DRAWS, wanted)
+    if len(ids) <= 2 and total < int(wanted):
+        model.add_note(
+            "some scores are too flat for the draws to tell them from uniform; larger weights would show more."
+        )
+    return _tested(model, test, total, ids, seed, **options)
 
 
 @law(LM, given=prompts, needs=("sample",), statistical=True)
@@ -143,4 +166,4 @@ def samples_independent(model: Model, ids: Array, seed: int, **options: float) -
     def test(draws: Draws) -> Comparison:
         return statistics.drawn_independently(draws, low, high)
 
-    return _tested(model, test, _FEW_FIRST_DRAWS, ids, seed, **options)
+    return _tested(model, test, _first_draws(model, _FEW_FIRST_DRAWS), ids, seed, **options)

@@ -1,6 +1,7 @@
 """Telling a gap between two paths from rounding, by running both again in float64. See docs/budgets-models.md."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from lmcheck.models.rounding import NOISE_FACTOR, is_half
 
 #: A gap has gone if at most the first share of it is left, and is unchanged if it moves by at most the second.
 _GONE, _UNCHANGED = 1 / 4, 1 / 8
+#: A gap recurs if it comes back on this many other inputs.
+_OTHER_INPUTS = 4
 
 Route = Callable[[Guarded], Any]
 
@@ -25,12 +28,14 @@ class Trace:
 
     `imports` identifies the floats that came in from NumPy, and `constants` the tensors that were there already.
     Both were rounded before float64 could see them. `products` counts the entries of its matrix products.
+    It `selects` if it makes a choice that rounding can tip, and `is_mixed` if a product is in half precision.
     """
 
     imports: set[int] = field(default_factory=set)
     constants: set[int] = field(default_factory=set)
     selects: bool = False
     products: int = 0
+    is_mixed: bool = False
 
 
 class Rerun(NamedTuple):
@@ -38,6 +43,7 @@ class Rerun(NamedTuple):
 
     `precision` is the coarsest dtype that the answers came in. A rerun `is_widened` if no arithmetic is known to
     have escaped float64, and `is_exact` if none did. `selects` is None for a copy, whose steps cannot be seen.
+    `is_mixed` is that of the reference's `Trace`.
     """
 
     ours: Any
@@ -46,14 +52,15 @@ class Rerun(NamedTuple):
     is_widened: bool = True
     is_exact: bool = False
     selects: bool | None = None
+    is_mixed: bool = False
 
 
 class Remeasured(NamedTuple):
-    """The gaps of a rerun, what the rounding of its answers explains, and how far the reference moved."""
+    """The gaps of a rerun, what the rounding of its answers explains, and how far each row of the reference moved."""
 
     gaps: Array
     floor: float
-    noise: float
+    noise: Array
     is_widened: bool
     is_exact: bool
     selects: bool | None
@@ -70,9 +77,10 @@ class Ruling(NamedTuple):
 
     @staticmethod
     def of(gaps: Array, allowance: Allowance, size: float, basis: str, *, settled: bool = False) -> "Ruling":
-        allowed = float(np.max(allowance.rounding))
+        allowed = np.broadcast_to(np.asarray(allowance.rounding, np.float64), gaps.shape)
+        worst = (gaps / allowed).argmax()
         outcomes = judge(gaps, allowance, size)
-        return Ruling(outcomes, allowed, basis, float(gaps.max()) / allowed, settled)
+        return Ruling(outcomes, float(allowed[worst]), basis, float(gaps[worst] / allowed[worst]), settled)
 
     @property
     def is_rounding(self) -> bool:
@@ -89,42 +97,58 @@ def settled(
     size: float,
     usual: Allowance,
     runs: Iterable[Remeasured],
-    again: Callable[[], float],
+    again: Callable[[int], Array],
 ) -> Ruling | None:
     """Return the ruling on some gaps after as many float64 `runs` as it takes, or None if they change nothing.
 
-    `again` measures the gap afresh in the model's own dtype, since a fault that comes and goes is no rounding.
+    `again` measures the gaps afresh in the model's own dtype, with each id moved this far round the vocabulary.
     """
     gap, plain = float(gaps.max()), float(np.max(usual.rounding))
     if gap > max(plain, float(np.max(usual.ceiling)), NOISE_FACTOR**2 * model.noise_at_failure):
         return None  # A failure is being shrunk, and float64 has confirmed it already.
     ruling, basis = None, "measured against float64 on this input"
     for run in runs:
-        left, measured = float(run.gaps.max()), max(plain, NOISE_FACTOR * run.noise)
-        if np.isinf(run.noise):  # A mask's constant can overflow in a float64 copy alone.
+        left, noise = float(run.gaps.max()), float(run.noise.max())
+        measured = max(plain, NOISE_FACTOR * noise)
+        if np.isinf(noise):  # A mask's constant can overflow in a float64 copy alone.
             continue
         if run.is_exact and run.floor < left < np.inf:
-            model.noise_at_failure = run.noise
+            model.noise_at_failure = noise
             return Ruling.of(run.gaps, Allowance(run.floor), size, "and the gap stays in float64")
         has_gone = left <= run.floor if run.is_exact else left <= min(_GONE * gap, measured)
         is_settled = has_gone and left <= GROSS * size
         if gap <= plain:
             return Ruling.of(gaps, usual, size, basis, settled=is_settled)
-        if run.is_widened and run.noise > 0 and np.abs(run.gaps - gaps).max() <= _UNCHANGED * gap:
-            model.noise_at_failure = run.noise
+        if run.is_widened and noise > 0 and np.abs(run.gaps - gaps).max() <= _UNCHANGED * gap:
+            model.noise_at_failure = noise
             return Ruling.of(gaps, usual._replace(ceiling=0), size, "and the gap stays in float64")
-        if has_gone and gap > min(measured, GROSS * size) and again() < _GONE * gap:
-            return None
+        if has_gone and gap > min(measured, GROSS * size) and again(0).max() < _GONE * gap:
+            return None  # A fault that comes and goes is no rounding.
+        if has_gone and run.selects:
+            # A choice that tipped in one row of the reference excuses no gross gap in the others.
+            by_row = NOISE_FACTOR * np.maximum(run.noise, np.median(run.noise))
+            allowed = np.minimum(np.maximum(by_row, max(plain, GROSS * size)), measured)
+            recurring = _recurring(gaps, allowed, again)
+            words = "the gap goes in float64, but comes back on other ids, so this path rounds more"
+            return Ruling.of(recurring, Allowance(allowed, GROSS * size), size, words, settled=is_settled)
         if gap <= measured:
             return Ruling.of(gaps, Allowance(measured), size, basis, settled=is_settled)
-        if has_gone and run.selects:
-            ruling = Ruling.of(gaps, Allowance(gap), size, "rounding tipped a selection")
-        elif has_gone and ruling is None:
+        if has_gone and ruling is None:
             coarser = Allowance(measured, sound=GROSS * size)
             ruling = Ruling.of(gaps, coarser, size, "the gap goes in float64, so this path rounds more")
         elif run.selects is None and ruling is None:
             ruling = Ruling.of(gaps, usual._replace(rounding=measured, ceiling=0), size, basis)
     return ruling
+
+
+def _recurring(gaps: Array, allowed: Array, again: Callable[[int], Array]) -> Array:
+    """Return each row's least gap on several inputs. A choice that rounding tipped does not tip again there."""
+    for shift in range(1, _OTHER_INPUTS + 1):
+        if (gaps <= allowed).all():
+            break
+        with suppress(Fault):  # An input that raises excuses nothing.
+            gaps = np.minimum(gaps, again(shift))
+    return gaps
 
 
 def reruns(
@@ -158,7 +182,7 @@ def _from_outside(model: Handler, mode: Any, ours: Route, reference: Route) -> I
     is_widened = mode.is_complete and own.imports == theirs.imports
     last = next(reversed(a.values()), np.zeros(0)) if isinstance(a, dict) else a
     is_exact = is_widened and own.constants == theirs.constants and mode.made(last)
-    yield Rerun(a, b, guarded.precision, is_widened, is_exact, own.selects)
+    yield Rerun(a, b, guarded.precision, is_widened, is_exact, own.selects, theirs.is_mixed)
 
 
 def advice(model: Handler, precision: Precision) -> str:
