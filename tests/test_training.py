@@ -152,7 +152,7 @@ def test_a_right_model_is_not_failed_under_inference_mode():
     model = tiny("llama", "cpu").model
     with torch.inference_mode():
         result = result_of(model, "gradient_accumulation")
-    assert (result.status, "inference_mode" in result.message) == ("skipped", True)
+    assert (result.status, "inference_mode" in result.message) == ("inconclusive", True)
 
 
 def test_a_transformers_model_that_drops_an_input_is_caught():

@@ -42,12 +42,13 @@ class Path(NamedTuple):
 
     def shifted(self, shift: int, vocab_size: int) -> "Path":
         """Return the same path with each id moved this far round the vocabulary."""
-        names = list(inspect.signature(self.function).parameters)[1:]
-        arguments = (
-            (value + shift) % vocab_size if name in ("ids", "other") else value
-            for name, value in zip(names, self.arguments, strict=False)
-        )
-        return Path(self.function, tuple(arguments))
+        arguments = inspect.signature(self.function).bind(None, *self.arguments).arguments
+        for name in arguments.keys() & {"ids", "other"}:
+            arguments[name] = (arguments[name] + shift) % vocab_size
+        if "route" in arguments:  # Some rows of another path.
+            inner = path(*arguments["route"]).shifted(shift, vocab_size)
+            arguments["route"] = (inner.function, *inner.arguments)
+        return Path(self.function, tuple(arguments.values())[1:])
 
 
 def path(function: Callable[..., Any], *arguments: Any) -> Path:
@@ -95,7 +96,11 @@ class Model(Handler):
         gap, basis = float(gaps.max()), f"in {precision.name}"
         if across_dtypes:
             usual, basis = Allowance(most_rounding(precision, logit)), "the most seen from rounding"
-        ids = max((each for each in ours.arguments if isinstance(each, np.ndarray)), key=np.size)
+        ids = max(
+            (each for each in ours.arguments if isinstance(each, np.ndarray)),
+            key=np.size,
+            default=np.zeros(0),
+        )
 
         def remeasured(*, copy: bool) -> Iterator[Remeasured]:
             for run in settling.reruns(self, ours.__call__, reference.__call__, copy=copy and calibrated):
