@@ -222,10 +222,8 @@ def test_no_left_pad_comes_after_the_first_chunk():
             return super().batch_extend(state, ids, mask)
 
     result = result_of(Watched(padding="left"), "padded_cache")
-    assert (result.status, result.note) == (
-        "passed",
-        "lengths stop at 12; --declare length_cap=N raises that.",
-    )
+    assert result.status == "passed", result.message
+    assert "lengths stop at 12; --declare length_cap=N raises that." in result.note
 
 
 def test_a_side_of_padding_that_was_not_tried_is_named():

@@ -25,12 +25,14 @@ from lmcheck.models.probe import Model
 from lmcheck.models.rounding import usual_rounding
 
 _DRAWS, _COSTLY_DRAWS = 20_000, 1000
-#: This many draws, over the square of the share of the probability that a fault moves, nearly always show it.
+#: This many draws, over the square of the scores' distance from uniform, tell the two apart.
 _POWER = 40
 #: A slow sampler's first draws: for the frequencies after a prompt of one or two ids, and for anything else.
 _FIRST_DRAWS, _FEW_FIRST_DRAWS = 1536, 192
 #: Its draws are doubled while the evidence is over this share of a failure's, which is 3.5 standard deviations.
 _SUSPICIOUS = 0.41
+#: The same at 5.5, since among the many ids of a costly model some always reach 3.5 by chance.
+_COSTLY_SUSPICIOUS = 0.65
 #: A draw that takes this many Python calls is more than a look-up.
 _CALLS_OF_A_PASS = 30
 #: Sampling may take another path through the model than `logits`; this is far more than the two differ by.
@@ -52,10 +54,7 @@ def prompts(model: Model) -> Source:
     source = plans(shape, _prompt, share=0.1)(model)
     boundaries = list(source.boundaries)[:: 2 if model.costly else 4]
     if model.costly:
-        note = (
-            f"`sample` made as few as {_COSTLY_DRAWS:,} draws for a prompt, so a fault that moves under a fifth "
-            "of the probability can pass."
-        )
+        note = f"`sample` made as few as {_COSTLY_DRAWS:,} draws for a prompt, so a small fault can pass."
         return replace(source, boundaries=boundaries, note=note)
     if _draws_slowly(model):  # Three short prompts, one at each temperature, and a long one.
         note = f"`sample` is slow, so it made over {_FIRST_DRAWS:,} draws for a prompt only if they looked wrong."
@@ -121,6 +120,7 @@ def _tested(
 ) -> Comparison:
     """Run a test on `total` draws from consecutive seeds, and on more while they look wrong."""
     guarded, size = Guarded(model.model, model, recorded=False), model.model.vocab_size
+    suspicious = _COSTLY_SUSPICIOUS if model.costly else _SUSPICIOUS
     n = max(1, min(total // 2, SAMPLER_WORK // size))
     call = f"model.sample(np.array({ids.tolist()}), {n}, seed, **{options})"
     making, makers = model.script_steps()
@@ -131,7 +131,7 @@ def _tested(
         steps = (*making, f"draws = np.array([{call} for seed in {seeds}])")
         values = valid_ids(np.array(rows), size, Witness("draws", steps=steps, helpers=makers))
         comparison = test(Draws(values, steps, {}))
-        if comparison.failed or comparison.ratio < _SUSPICIOUS or total >= _DRAWS:
+        if comparison.failed or comparison.ratio < suspicious or total >= _DRAWS:
             model.calls.append(Call({}, values.ravel(), code="sample"))
             return comparison
         total = min(2 * total, _DRAWS)
