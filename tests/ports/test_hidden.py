@@ -65,7 +65,7 @@ class Routed(Original):
 
     def convert(self):
         generator = torch.Generator().manual_seed(1)
-        router = 4 + 0.1 * torch.randn(2, WIDTH, generator=generator)
+        router = 4 + 0.03 * torch.randn(2, WIDTH, generator=generator)
         self.router = nn.Parameter(router * torch.randn(WIDTH, generator=generator))
         self.experts = nn.Parameter(torch.randn(2, WIDTH, WIDTH, generator=generator))
         self.table.weight.data *= 30
@@ -80,6 +80,7 @@ class Routed(Original):
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_router_that_rounding_tips_is_no_fault(half, seed):
     report = diff(Routed(), half(Routed()), seed=seed)
+    assert report.results[0].measures["largest_gap"] > 1, "the router was not tipped"
     assert (statuses(report), "same form" in str(report)) == (["passed", "passed"], False), report
 
 
