@@ -9,8 +9,18 @@ Status = Literal["passed", "warned", "failed", "expected", "skipped", "inconclus
 STATUSES: tuple[Status, ...] = get_args(Status)
 #: The `cause` of a law that was skipped for want of an option or a member.
 LACKING = "lacking"
+_ALSO = " Also, "
 #: Whether lmcheck is importing a target.
 IMPORTING = ContextVar("importing", default=False)
+
+
+def notes_in(note: str | None) -> list[str]:
+    return note.split(_ALSO) if note else []
+
+
+def joined(*notes: str | None) -> str | None:
+    """Several notes as one, in which each stands once."""
+    return _ALSO.join(dict.fromkeys(part for note in notes for part in notes_in(note))) or None
 
 
 @dataclass(frozen=True)

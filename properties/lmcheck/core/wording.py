@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lmcheck.core.results import LACKING, Report, Result
+from lmcheck.core.results import LACKING, Report, Result, notes_in
 
 
 def printable(text: str) -> str:
@@ -129,8 +129,8 @@ def _some(names: list[str], most: int = 6) -> str:
 def remarks(report: Report) -> Iterator[str]:
     """What a reader should know besides the findings."""
     results = report.results
-    for note in dict.fromkeys(r.note for r in results if r.note):
-        names = list(dict.fromkeys(str(r.subject) for r in results if r.note == note))
+    for note in dict.fromkeys(note for r in results for note in notes_in(r.note)):
+        names = list(dict.fromkeys(str(r.subject) for r in results if note in notes_in(r.note)))
         yield f"{', '.join(names) if len(names) < 4 else f'{names[0]} and {len(names) - 1} others'}: {note}"
     for subject in dict.fromkeys(r.subject for r in results if r.left_out):
         count = sum(r.left_out for r in results if r.subject == subject)

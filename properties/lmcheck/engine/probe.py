@@ -13,6 +13,7 @@ from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, Lacks, LeftOut, NotDifferentiable, UsageError, located, one_line
 from lmcheck.core.memory import identical, map_arrays
 from lmcheck.core.precision import MARGIN, Array, Precision, is_floating
+from lmcheck.core.results import joined
 from lmcheck.core.trees import branches, leaves, map_leaves
 from lmcheck.engine.bridge import Bridge
 from lmcheck.engine.kind import signature_of
@@ -92,8 +93,7 @@ class Probe:
 
     def add_note(self, note: str) -> None:
         """Tell the reader of the report something, once."""
-        if note not in (self.note or ""):
-            self.note = f"{self.note} Also, {note}" if self.note else note
+        self.note = joined(self.note, note)
 
     def annotations(self, inputs: Mapping[str, Any]) -> list[tuple[str, str]]:
         """Further lines that help a reader with a failing input."""

@@ -16,7 +16,7 @@ from lmcheck.core.describe import describe
 from lmcheck.core.encoding import Opaque
 from lmcheck.core.errors import Fault, Lacks, OutOfDomain, Skip, Unchecked, UsageError, one_line
 from lmcheck.core.precision import precision_named
-from lmcheck.core.results import LACKING, Result
+from lmcheck.core.results import LACKING, Result, joined
 from lmcheck.core.wording import as_keywords
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.function import Function
@@ -309,11 +309,11 @@ class Execution:
     def _finding(self, search: Search | None, trial: Trial) -> Result:
         ratio = max(search.worst_ratio if search else 0, trial.comparison.ratio)
         fields: dict[str, Any] = {"worst_ratio": ratio, "measures": trial.comparison.measures}
-        fields["note"] = trial.comparison.note or self.probe.note
+        fields["note"] = joined(trial.comparison.note, self.probe.note)
         if search is not None:
             fields |= {"examples": search.examples, "left_out": search.left_out}
             if not (trial.comparison.failed or self.task.replay or search.left_out):
-                fields["note"] = " Also, ".join(filter(None, (fields["note"], search.source.note))) or None
+                fields["note"] = joined(fields["note"], search.source.note)
         doubt = doubts.unsettled(search, self.settings) if search and not self.task.replay else None
         if doubt and trial.comparison.verdict in ("passed", "warned"):
             return self._doubt(doubt, **fields)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 
-from lmcheck.core.results import Report, Result
+from lmcheck.core.results import Report, Result, joined
 from lmcheck.runner.tasks import Settings
 
 _LIBRARIES = (
@@ -42,4 +42,4 @@ def _with_device_note(result: Result, asked: str | None) -> Result:
 
 
 def with_note(result: Result, note: str) -> Result:
-    return replace(result, note=f"{result.note} Also, {note}" if result.note else note)
+    return replace(result, note=joined(result.note, note))
