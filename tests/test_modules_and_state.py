@@ -230,6 +230,17 @@ def test_weights_that_a_function_closes_over_are_named():
     assert "the gradients of those parameters were not compared" in str(report)
 
 
+def test_a_reference_that_is_not_meant_to_be_differentiated_has_no_law_of_gradients():
+    def stepped(w, gradient):
+        w = w.clone()
+        w.grad = gradient
+        torch.optim.SGD([w], lr=0.1).step()
+        return w
+
+    report = compare(lambda w, gradient: w - 0.1 * gradient, stepped, (torch.randn(4), torch.randn(4)))
+    assert statuses(report) == {VALUES: "passed", GRADIENT: "skipped"}
+
+
 def test_a_sparse_gradient_is_compared():
     assert (
         status(nn.Embedding(9, 4, sparse=True), nn.Embedding(9, 4), (torch.arange(5),), GRADIENT) == "passed"

@@ -116,6 +116,11 @@ def test_a_fused_maximum_has_ties_too(pooled):
     assert status(lambda x: x.amax(1), pooled, (torch.randn(4, 8, 64).bfloat16(),), GRADIENT) in OK
 
 
+def test_an_empty_output_may_stand_beside_a_tie():
+    x = (torch.ones(2, 3),)
+    assert status(lambda x: (last_argmax(x), x[:0]), lambda x: (argmax(x), x[:0]), x, VALUES) == "passed"
+
+
 def test_a_threshold_is_not_tied_with_itself():
     def by_threshold(below):
         return lambda x: x.masked_fill(below(x, x.topk(3).values[:, -1:]), -torch.inf)

@@ -2,10 +2,9 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from lmcheck.engine import narrowing, slips
 from lmcheck.engine.array_probe import ArrayProbe
 from lmcheck.engine.bridge import Bridge, Leaves
 from lmcheck.engine.derived import Derived
+from lmcheck.engine.differentiability import require_gradients
 from lmcheck.engine.estimate import ReferenceFails
 from lmcheck.engine.judging import Judge
 from lmcheck.engine.measured import Measuring
@@ -44,9 +44,6 @@ from lmcheck.inputs.specs import Fixed, Floats, Sizes
 _AS_FLOAT32 = (
     "it rounds float64 to float32 inside, so float64 was judged as float32. "
     'Declare computes_in="float32" if that is meant, or dtypes=[...] to insist.'
-)
-_OWN_WEIGHTS = (
-    "it holds weights that are not among its inputs, and the gradients of those parameters were not compared."
 )
 _HOW_A_GRAPH_IS_CUT = (
     "as by detach(), or by a copy such as load_state_dict makes. "
@@ -216,21 +213,9 @@ class Function(ArrayProbe):
 
     def require(self, feature: str) -> None:
         if feature != "gradients":
-            return super().require(feature)
-        if self.subject.backward is not None:
-            return None
-        if not self.bridge.differentiates:
-            raise Skip('gradients need a subject with array="torch" or array="jax"')
-        if self.budget == "measured" and self.subject.reference_array != "torch":
-            raise Skip("a NumPy reference has no gradients; write it in torch to have them compared")
-        if "torch" in (self.subject.array, self.subject.reference_array):
-            self.bridge.require_autograd()
-        for call in islice(self.plain_calls(), 8):
-            try:
-                return self._require_gradients(call)
-            except (Fault, OutOfDomain):
-                continue
-        return None
+            super().require(feature)
+        elif self.subject.backward is None:
+            require_gradients(self)
 
     def rounds_to_float32(self) -> bool:
         return bool(self._learnt("float32 inside", partial(narrowing.rounds_to_float32, self)))
@@ -389,35 +374,6 @@ class Function(ArrayProbe):
 
     def _helpers(self, code: str) -> tuple[Any, ...]:
         return (with_leaves,) if f"{with_leaves.__name__}(" in code else ()
-
-    def _require_gradients(self, arguments: Inputs) -> None:
-        """A built-in kind's subject may have no backward pass. A user's reference says that there is one."""
-        paths = self.differentiable(arguments)
-        if self.budget == "measured":
-            with suppress(Fault, NotDifferentiable):  # The law itself reports these.
-                if self.subject.array == "torch" and self._has_gradients(arguments, []):
-                    self.add_note(_OWN_WEIGHTS)
-            if not paths:
-                raise Skip("no input is differentiable")
-            if not self.oracle.differentiable_outputs(arguments):
-                raise Skip("the reference has no gradients")
-            return
-        try:
-            if not self._has_gradients(arguments, paths):
-                raise NotDifferentiable("its answer is detached from its arguments")
-        except NotDifferentiable as error:
-            raise Skip(f"the subject is not differentiable: {error}") from None
-
-    def _has_gradients(self, arguments: Inputs, paths: list[str]) -> bool:
-        """Whether some output has a gradient, when just the arguments at these paths ask for one."""
-
-        def outputs_with_gradients(sent: Inputs) -> Leaves:
-            primals = {path: argument_leaves(sent)[path] for path in paths}
-            return self.bridge.pullback(
-                lambda moved: leaves(self.apply(with_argument_leaves(sent, moved))), primals, None
-            )[0]
-
-        return bool(self.invoke(arguments, outputs_with_gradients))
 
     def _require_a_reference_that_works(self) -> None:
         def failure() -> str | None:

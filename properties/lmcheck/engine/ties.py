@@ -59,6 +59,8 @@ class Choices:
 
         `steered` are the answers of further runs, whose ties were broken as the subject broke them.
         """
+        if not got.size:
+            return self.usual
         exact, allowed = self.usual.value, MARGIN * self.usual.budget
         jumped, value = self.jumps > 0, exact
         allowance = np.maximum(allowed, np.where(jumped, 0, _NOISE * self.largest))
