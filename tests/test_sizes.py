@@ -64,6 +64,7 @@ SCAN = {"x": "t d", "decay": Floats("t d", low=0.5, high=1)}
         (log_probs, HEAD, {"v": range(1, 152_000)}, "v", 151_999),
         (log_probs, HEAD, {"v": [8, 200_000]}, "v", 200_000),
         (lambda table, ids: table[ids], {"table": "v 2", "ids": Ids("n", below="v")}, {}, "v", 50_257),
+        (lambda w, ids: w[ids].sum(1), {"w": "v d", "ids": Ids("b t", below="v")}, {}, "v", 50_257),
         (scan, SCAN, {}, "t", 258),
         (scan, SCAN, {"t": range(1, 1001)}, "t", 1000),
         ("softmax", None, {"width": range(1, 600_001)}, "width", 600_000),

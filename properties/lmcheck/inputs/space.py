@@ -99,7 +99,7 @@ class Space:
                 space = replace(self, domain=replace(self.domain, sizes=freed), usual=self.ordinary)
             growth = Growth()
             # At the smallest sizes another array may be the largest, and hide the trend.
-            for times in (1, 2, 4, 16, 64):
+            for times in (1, 2, 4, 16, 64, 256, 1024):
                 if times > 4 and growth.at(start * times) > self.cap / 2:
                     break
                 if (sizes := space.stretched(name, start * times, others)) is not None:
