@@ -216,7 +216,7 @@ class _Run:
             return function(*args, **kwargs)
         if name in _SELECTIONS:
             return self._selected(name, function, args, kwargs)
-        if self.noise.order is not None:
+        if self.noise.is_silent:
             return function(*args, **kwargs)
         if name in _SUMS or name in _PRODUCTS:
             return self._summed(name, function, args, kwargs)

@@ -124,7 +124,7 @@ class _Noisy(Interceptor):
 
     def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        if op is torch.ops.aten.lift_fresh.default and self.noise.order is None and floats_in(result):
+        if op is torch.ops.aten.lift_fresh.default and not self.noise.is_silent and floats_in(result):
             # torch.tensor(0.1) has rounded a constant that other code may hold more finely.
             return torch.where(result == result.bfloat16(), result, result * self._factors(result)).to(
                 result.dtype
@@ -137,7 +137,7 @@ class _Noisy(Interceptor):
         if is_selection(name, args) or name == "eq":
             return self._selected(op, name, args, kwargs) if self.noise.nudged else op(*args, **kwargs)
         accumulates = name in SCATTERS and ("put" not in name or (len(args) > 3 and args[3]))
-        if name in EXACT or name in STEPS or (name in SCATTERS and not accumulates):
+        if self.noise.is_silent or name in EXACT or name in STEPS or (name in SCATTERS and not accumulates):
             return op(*args, **kwargs)
         if name in SUMS or name in PRODUCTS or accumulates:
             return self._summed(op, name, args, kwargs)

@@ -32,6 +32,11 @@ class Noise:
     row_sums: Sequence[Any] = ()
     order: Array | None = None
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether the run only breaks ties. The first nudged pair does so by position, as most kernels do."""
+        return self.order is not None or (self.nudged and not self.seed)
+
 
 @dataclass
 class Trace:

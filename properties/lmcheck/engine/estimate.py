@@ -32,7 +32,7 @@ HALF_UNITS = 4
 WARNED_UNITS = 64
 #: More runs are made only while the answer is in doubt.
 _RUNS = (2, 5, 16)
-_NUDGED_PAIRS, _APPROXIMATE_RUNS = 12, 6
+_NUDGED_PAIRS, _APPROXIMATE_RUNS, _STEERED_SAMPLES = 12, 6, 4
 #: An error this many times the first estimate of the budget is beyond doubt.
 _HOPELESS = 1000
 _REPEATED_UP_TO = 20_000
@@ -83,6 +83,7 @@ class Estimate:
             self._require_repeatable(plain)
         self._tally: _Tally | None = _Tally(plain, self._zeros())
         self._runs = 0
+        self._noisy_integers: set[str] = set()
         self._run_up_to(_RUNS[0])
 
     def against(self, got: Arrays, *, thorough: bool = True) -> dict[str, Measured]:
@@ -194,6 +195,8 @@ class Estimate:
             tally.runs += 1
         self._runs, self._expected = runs, {}
         for path, exact in self.exact.items():
+            if path not in self._precisions and tally.squares[path].any():
+                self._noisy_integers.add(path)
             budget = self._unit(path, tally)
             budget *= self._units(path) / MARGIN
             self._expected[path] = Measured.of(exact, budget)
@@ -245,7 +248,10 @@ class Estimate:
     @cached_property
     def _choices(self) -> dict[str, Choices]:
         """Run at four times the noise with both signs, to cross any nearby tie or kink."""
-        choices = {path: Choices(usual, is_gradient(path)) for path, usual in self._with_warnings.items()}
+        choices = {
+            path: Choices(usual, is_gradient(path), path in self._noisy_integers)
+            for path, usual in self._with_warnings.items()
+        }
         noises = (
             Noise(seed, sign * LOUDNESS, nudged=True) for seed in range(_NUDGED_PAIRS) for sign in (1, -1)
         )
@@ -264,13 +270,18 @@ class Estimate:
             for path, choices in self._choices.items()
         }
         for (path, sign), answer in steered.items():
-            # If steering can reach any valid answer, then what it does not reach is not valid.
-            sample = _wide(self._noisy(Noise(1, LOUDNESS, nudged=True))[0][path])
-            if (sample != self.exact[path]).any() and np.array_equal(
-                self._steered(sample, sign)[path], sample
-            ):
+            if path not in self._noisy_integers and self._can_be_steered(path, sign):
                 found[path] = Measured.of(answer[path])
         return found
+
+    def _can_be_steered(self, path: str, sign: int) -> bool:
+        """Whether steering reaches other valid answers for this output. Then what it does not reach is not valid."""
+        samples = []
+        for seed in range(1, 1 + _STEERED_SAMPLES):
+            samples.append(_wide(self._noisy(Noise(seed, LOUDNESS, nudged=True))[0][path]))
+            if not np.array_equal(self._steered(samples[-1], sign)[path], samples[-1]):
+                return False
+        return any((sample != samples[0]).any() for sample in samples)
 
     def _steered(self, order: Array, sign: int) -> Arrays:
         answer = self._noisy(Noise(size=sign * LOUDNESS, nudged=True, order=order))[0]

@@ -26,17 +26,19 @@ _NOISE = 1.25
 class Choices:
     """The values that one array took in such runs.
 
-    For each entry, `other` is where it first jumped to, `jumps` how often it jumped, and `is_varied` whether
-    it also jumped elsewhere. `totals` holds the largest sum of jumps along each axis, and `most_moved` the
-    most entries that one run moved in each row.
+    `is_noisy` marks whole numbers that plain rounding moves, whose choices cannot be listed. For each entry, `other`
+    is where it first jumped to, `jumps` how often it jumped, `is_varied` whether it also jumped elsewhere, and
+    `noise` its largest move that was no jump. `totals` holds the largest sum of jumps along each axis, and
+    `most_moved` the most entries that one run moved in each row.
     """
 
     usual: Measured
     is_gradient: bool
+    is_noisy: bool
 
     def __post_init__(self) -> None:
         exact = self.usual.value
-        self.other, self.largest = exact.copy(), np.zeros(exact.shape)
+        self.other, self.largest, self.noise = exact.copy(), np.zeros(exact.shape), np.zeros(exact.shape)
         self.jumps, self.is_varied = np.zeros(exact.shape, np.uint8), np.zeros(exact.shape, bool)
         self.totals = [np.zeros(())] * exact.ndim
         self.most_moved = np.zeros((), int)
@@ -48,6 +50,7 @@ class Choices:
         self.is_varied |= jumped & ~(distance(values, self.other) <= self._near(self.other))
         self.jumps += jumped
         self.largest = np.maximum(self.largest, error)
+        self.noise = np.maximum(self.noise, np.where(jumped, 0, error))
         self.most_moved = np.maximum(self.most_moved, self._by_row(np.sum, jumped))
         if self.is_gradient:
             jumps = np.where(jumped, values - self.usual.value, 0)
@@ -63,8 +66,10 @@ class Choices:
             return self.usual
         exact, allowed = self.usual.value, MARGIN * self.usual.budget
         jumped, value = self.jumps > 0, exact
-        allowance = np.maximum(allowed, np.where(jumped, 0, _NOISE * self.largest))
-        allowance = np.where(self.is_varied, _UNTRIED * self.largest, allowance)
+        allowance = np.maximum(allowed, _NOISE * self.noise)
+        # A count can move as far as any other of its row, if all the ties go its way.
+        largest = self.largest if is_floating(exact) else self._by_row(np.max, self.largest)
+        allowance = np.where(self.is_varied | (jumped & self.is_noisy), _UNTRIED * largest, allowance)
         is_wrong = ~(distance(got, exact) <= allowed)
         choices = [self.other]
         if self.is_gradient:  # Tied entries may share a gradient in any proportion.
