@@ -162,12 +162,21 @@ def chunked(q, k, v, g):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_terms_may_cancel_where_the_references_do_not(dtype):
-    inputs = tuple(t.to(dtype) for t in (*torch.randn(3, 6, 4), -9 - torch.rand(6)))
-    assert status(chunked, recurrent, inputs, GRADIENT) == "warned"
-    assert (
-        status(lambda q, k, v, g: chunked(q, k, v, (g + g.detach()) / 2), recurrent, inputs, GRADIENT)
-        == "failed"
-    )
+    def half_a_gradient(q, k, v, g):
+        return chunked(q, k, v, (g + g.detach()) / 2)
+
+    q, k, v, g = (t.to(dtype) for t in (*torch.randn(3, 6, 4), -9 - torch.rand(6)))
+    assert status(chunked, recurrent, (q, k, v, g), GRADIENT) == "warned"
+    assert status(chunked, recurrent, (q, k, v, 5 * g), GRADIENT) == "warned"
+    assert status(half_a_gradient, recurrent, (q, k, v, g), GRADIENT) == "failed"
+
+
+def test_a_tiny_error_that_recurs_is_no_rounding_in_float64():
+    def slightly_steeper(x, w):
+        return (x + 1e-10 * (x - x.detach())) * w
+
+    inputs = (torch.randn(8).double(), torch.randn(8).double() / 1e4)
+    assert status(slightly_steeper, torch.mul, inputs, GRADIENT) == "failed"
 
 
 def test_a_narrow_step_is_not_excused_for_vanishing_in_float64():

@@ -52,6 +52,8 @@ _SMALL_ROUNDINGS, _SMALL_HALF_ROUNDINGS = 2**14, 2**6
 _VANISHED = 16
 #: Inputs move by up to this share to break their ties. That is under one rounding of bfloat16.
 _JITTER = 2.0**-10
+#: How many such moves an error must survive, and the largest share of its entry that it may be.
+_MOVED_RUNS, _FEW_DIGITS_LOST = 12, 2.0**-16
 
 
 def rows(run: Run, path: str, *, as_written: bool = True, any_choice: bool = False) -> Rows:
@@ -91,11 +93,15 @@ def less_accurate(f: "Function", run: Run, paths: list[str]) -> Calls | None:
             small = _small(f, run.calls, path)
             if not (is_floating(call.output) and (gap <= small)[failing].all()):
                 return None
-            limits[path] = np.where(failing, np.maximum(gap / _VANISHED, MARGIN * expected.budget), np.inf)
+            # The terms of a gradient cancel in float64 too, though far less is then lost.
+            floor = small * FLOAT64.u / f.precision.ua if is_gradient(path) else 0
+            left = np.maximum(gap / _VANISHED, np.maximum(MARGIN * expected.budget, floor))
+            limits[path] = np.where(failing, left, np.inf)
             offset = np.maximum(expected.offset, small / MARGIN)
             widened[path] = replace(call, expected=Measured.of(expected.value, expected.budget, offset))
-    if f.precision.u == FLOAT64.u:  # With no finer dtype, a gap this small is itself the evidence.
-        return run.calls | widened
+    if f.precision.u == FLOAT64.u:
+        recurs = any(_recurs(f, run, path, np.isfinite(limit)) for path, limit in limits.items())
+        return None if recurs else run.calls | widened
     finer = _without_rounding(f, run)
     if finer is not None and all((_gap(finer[path]) <= limit).all() for path, limit in limits.items()):
         return run.calls | widened
@@ -176,11 +182,29 @@ def _small(f: "Function", calls: Calls, path: str) -> Array:
         return np.asarray(share * typical_size(_expected(calls[at]).value for at in calls if is_gradient(at)))
     sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
     small = share * (sizes.max(-1, keepdims=True) if sizes.ndim else sizes)
-    if (
-        precision.u == FLOAT64.u
-    ):  # No experiment follows, so a small entry must still be right to its first digit.
+    if precision.u == FLOAT64.u:
+        # Nothing finer can be tried, so a small entry must still be right to its first digit.
         small = np.where(sizes > 0, np.minimum(small, GROSS * sizes), small)
     return np.asarray(small)
+
+
+def _recurs(f: "Function", run: Run, path: str, failing: Array) -> bool:
+    """Whether most of these errors stay the same as the inputs move a little. A formula's do, and rounding's do not.
+
+    An entry that has lost most of its digits is left out, since it may round the same way every time.
+    """
+    call = run.calls[path]
+    error = call.wide_output - _expected(call).value
+    same = tried = failing & (np.abs(error) < _FEW_DIGITS_LOST * np.abs(_expected(call).value))
+    for seed in range(_MOVED_RUNS):
+        if 2 * same.sum() <= tried.sum():
+            return False
+        with suppress(Fault, OutOfDomain):
+            moved = f.run(next(_jittered(run.whole, FLOAT64, seed))).calls[path]
+            same = same & (
+                np.abs(moved.wide_output - _expected(moved).value - error) <= GROSS * np.abs(error)
+            )
+    return bool(2 * same.sum() > tried.sum())
 
 
 def _without_rounding(f: "Function", run: Run) -> Calls | None:
@@ -227,9 +251,9 @@ def _at_least(precision: Precision, array: Array) -> Array:
     return array.astype(precision.dtype) if is_coarser else array
 
 
-def _jittered(whole: Inputs, precision: Precision) -> Iterator[Inputs]:
+def _jittered(whole: Inputs, precision: Precision, seed: int = 0) -> Iterator[Inputs]:
     """The call with each float moved a little. Arrays of zeros and ones may be masks, so at first they stay."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
 
     def is_binary(array: Array) -> bool:
         return is_floating(array) and bool(((array == 0) | (array == 1)).all())
