@@ -116,6 +116,13 @@ def test_a_fused_maximum_has_ties_too(pooled):
     assert status(lambda x: x.amax(1), pooled, (torch.randn(4, 8, 64).bfloat16(),), GRADIENT) in OK
 
 
+def test_a_median_is_not_tied_with_the_maximum():
+    assert (
+        status(lambda x: x.median().detach() + 0 * x.sum(), torch.median, (torch.randn(5, 5),), GRADIENT)
+        == "failed"
+    )
+
+
 def test_an_empty_output_may_stand_beside_a_tie():
     x = (torch.ones(2, 3),)
     assert status(lambda x: (last_argmax(x), x[:0]), lambda x: (argmax(x), x[:0]), x, VALUES) == "passed"

@@ -119,7 +119,7 @@ class _Noisy(Interceptor):
     def __init__(self, noise: Noise) -> None:
         super().__init__()
         self.noise, self.place, self.trace = noise, 7919 * noise.seed, Trace()
-        #: The results of amax and amin, each with which it was. Their gradients look for ties with `eq`.
+        #: The results of amax, median and the like, each with its name. Their gradients look for ties with `eq`.
         self.extremes: list[tuple[Any, str]] = []
 
     def viewed(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -271,7 +271,7 @@ class _Noisy(Interceptor):
         if name == "eq":
             return self._one_of_the_ties(args, result)
         if isinstance(result, torch.Tensor) and result.is_floating_point():
-            self.extremes.append((result, "amin" if "min" in name else "amax"))
+            self.extremes.append((result, name))
             return result
         nudged = op(self._nudged(args[0]), *args[1:], **kwargs)
         if isinstance(result, torch.Tensor):
@@ -313,9 +313,9 @@ class _Noisy(Interceptor):
 
     def _winners(self, values: Any, equal: Any, which: str, axes: list[int]) -> Any:
         """Most runs break ties at random. In the first pair, every tie goes to its first or its last, as in argmax."""
-        if self.noise.seed:
+        if self.noise.seed and "median" not in which:
             ranks = self._nudged(values)
-            return ranks == getattr(ranks, which)(axes, keepdim=True)
+            return ranks == (ranks.amin if "min" in which else ranks.amax)(axes, keepdim=True)
         places = torch.arange(equal.numel(), dtype=torch.float64, device=equal.device).view(equal.shape)
         ranks = (places * self.noise.size).masked_fill(~equal, -math.inf)
         return equal & (ranks == ranks.amax(axes, keepdim=True))
