@@ -158,3 +158,10 @@ def test_a_frozen_batch_norm_that_ignores_its_running_mean_fails():
     modules = [each(4).eval().requires_grad_(False) for each in (Uncentred, torch.nn.BatchNorm1d)]
     report = lmcheck.compare(*modules, (torch.linspace(-1, 2, 8).view(2, 4),), laws="matches_reference")
     assert [result.status for result in report.results] == ["failed"]
+
+
+def test_a_report_names_the_limits_of_a_tuple_and_of_gradients():
+    x = torch.ones(3)
+    assert "only the given values were tried" in str(lmcheck.compare(torch.exp, torch.exp, (x,)))
+    report = lmcheck.check(lambda x: x.softmax(-1), "softmax", laws="gradient", **TORCH)
+    assert "up to a scale of 30" in str(report)

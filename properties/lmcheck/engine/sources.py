@@ -104,7 +104,7 @@ def calls(
             _reseeded,
             share,
             probe.part,
-            _note(probe, fixed) if listing is thorough and not extra_arrays else None,
+            _note(probe, fixed, of_gradients=bool(extra_arrays)) if listing is thorough else None,
             lambda plan: _distinct(map(fit, _resized(plan))),
             large_sizes.unreached(space) if listing is thorough else None,
         )
@@ -149,8 +149,15 @@ def _resized(plan: Plan) -> Iterator[Plan]:
             )
 
 
-def _note(probe: ArrayProbe, plans: Sequence[Plan]) -> str | None:
-    """How far the inputs went, and which were left out for want of a declaration."""
+def _note(probe: ArrayProbe, plans: Sequence[Plan], *, of_gradients: bool) -> str | None:
+    """How far the inputs went, and which were left out."""
+    if of_gradients:
+        limits = (
+            "gradients were tried up to a scale of 30, with no temperature under 0.5 and no probability of 0."
+        )
+        return limits if probe.space.of_rows else None
+    if probe.kind.is_fixed:
+        return "only the given values were tried, and not whether a later call overwrites an earlier answer."
     left_out = [
         words
         for name, words in _UNDECLARED.items()

@@ -125,6 +125,9 @@ def settled(
         if has_gone and gap > min(measured, GROSS * size) and again(0).max() < _GONE * gap:
             return None  # A fault that comes and goes is no rounding.
         if has_gone and run.selects:
+            model.add_note(
+                "it makes a selection, so a rounding fault that needs one particular id could pass."
+            )
             # A choice that tipped in one row of the reference excuses no gross gap in the others.
             by_row = NOISE_FACTOR * np.maximum(run.noise, np.median(run.noise))
             allowed = np.minimum(np.maximum(by_row, max(plain, GROSS * size)), measured)
